@@ -1,0 +1,1 @@
+"""Values to bytes and back. Nothing here unpickles, evaluates or imports what it reads."""

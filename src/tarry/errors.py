@@ -1,0 +1,125 @@
+"""Every error that tarry raises."""
+
+from datetime import datetime, timedelta
+from typing import Literal
+
+ErrorCode = Literal["USER_ERROR", "REPLAY_DIVERGENCE"]
+
+
+class TarryError(Exception):
+    """The base of tarry's errors."""
+
+
+class FatalError(TarryError):
+    """A failure that another attempt cannot mend. A step that raises it is not retried."""
+
+
+class TypeValidationError(FatalError):
+    """A value does not fit its annotation."""
+
+
+class SerializationError(FatalError):
+    """A value cannot be stored, or stored bytes cannot be read."""
+
+
+class LimitError(FatalError):
+    """One of the stated limits is passed. Nothing was written."""
+
+
+class UsageError(FatalError, ValueError):
+    """An argument or a setting makes no sense, such as a mistyped duration."""
+
+
+class ContextError(TarryError, RuntimeError):
+    """A call was made where it cannot work, such as `sleep()` outside a workflow."""
+
+
+class RetryableError(TarryError):
+    """Raised by a step to say when its next attempt is due."""
+
+    def __init__(
+        self, message: str, *, retry_after: float | timedelta | str | datetime | None = None
+    ) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class NondeterminismError(TarryError):
+    """A workflow does something that would not replay alike."""
+
+
+class ReplayDivergenceError(NondeterminismError):
+    """Today's code does not do what a run's log records."""
+
+
+class StoreError(TarryError):
+    """The store cannot be opened, reached or written."""
+
+
+class EntityConflictError(TarryError):
+    """The call contradicts what is already stored."""
+
+
+class RemoteError(TarryError):
+    """Stands in for an exception whose class this process has not imported."""
+
+    def __init__(self, message: str, *, name: str) -> None:
+        super().__init__(message)
+        self.name = name
+
+
+class RunNotFoundError(TarryError):
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"There is no run {run_id!r} in this store.")
+        self.run_id = run_id
+
+
+class RunCancelledError(TarryError, RuntimeError):
+    def __init__(self, run_id: str, reason: str | None = None) -> None:
+        super().__init__(f"Run {run_id} was cancelled" + (f": {reason}" if reason else "."))
+        self.run_id = run_id
+        self.reason = reason
+
+
+class WorkflowRunFailedError(TarryError):
+    """The run failed. `error` is what it raised, with the original traceback as a note."""
+
+    def __init__(
+        self, run_id: str, error: BaseException, *, error_code: ErrorCode = "USER_ERROR"
+    ) -> None:
+        name = error.name if isinstance(error, RemoteError) else type(error).__name__
+        super().__init__(f"Run {run_id} failed with {name}: {error}")
+        self.run_id = run_id
+        self.error = error
+        self.error_code = error_code
+        self.__cause__ = error
+
+
+class HookNotFoundError(TarryError):
+    def __init__(self, token: str, reason: Literal["unknown", "ended"] = "unknown") -> None:
+        super().__init__(
+            f"No hook has claimed the token {token!r}. If its run may not be there yet, wait."
+            if reason == "unknown"
+            else f"The hook for the token {token!r} has ended."
+        )
+        self.token = token
+        self.reason = reason
+
+
+class HookConflictError(TarryError):
+    def __init__(self, token: str, conflicting_run_id: str | None = None) -> None:
+        super().__init__(f"The token {token!r} is claimed by run {conflicting_run_id}.")
+        self.token = token
+        self.conflicting_run_id = conflicting_run_id
+
+
+class HookDisposedError(TarryError):
+    def __init__(self, token: str) -> None:
+        super().__init__(f"The hook for the token {token!r} is disposed.")
+        self.token = token
+
+
+class HookResumeConflictError(TarryError):
+    def __init__(self, resume_id: str, difference: str = "another payload") -> None:
+        super().__init__(f"The resume id {resume_id!r} was already used with {difference}.")
+        self.resume_id = resume_id

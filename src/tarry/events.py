@@ -1,0 +1,199 @@
+"""The events of a run's log. Their tags and the order of their fields are the stored format."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+from tarry.clock import to_datetime
+from tarry.codec.failures import Failure
+from tarry.errors import ErrorCode
+
+RunStatus = Literal["pending", "running", "completed", "failed", "cancelled"]
+
+# Of the carried message, and of what a starter writes for a worker to read.
+PROTOCOL_VERSION = 1
+
+
+class Event(Struct, array_like=True, gc=False):
+    seq: int  # the place in the log, from 0; the store sets it
+    time: int
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def at(self) -> datetime:
+        return to_datetime(self.time)
+
+
+class RunCreated(Event, tag="run_created"):
+    workflow: str
+    arguments: bytes
+    seed: bytes
+    version: int = PROTOCOL_VERSION
+    log: int = 0  # which of the run's logs began here; part of the ids of its operations
+    deadline: int | None = None
+    attributes: dict[str, str] = {}
+    trace: str | None = None
+
+
+class RunStarted(Event, tag="run_started"):
+    pass
+
+
+class RunRetried(Event, tag="run_retried"):
+    log: int
+    steps: list[int]  # those that had failed, and get their attempts anew
+
+
+class CancelRequested(Event, tag="cancel_requested"):
+    reason: str | None
+
+
+class RunEnded(Event):
+    untaken: int  # payloads that were accepted and that the body never took
+
+
+class RunCompleted(RunEnded, tag="run_completed"):
+    result: bytes
+
+
+class RunFailed(RunEnded, tag="run_failed"):
+    failure: Failure
+    code: ErrorCode = "USER_ERROR"
+    # Where the failure began, for retry(): the first event and the first operation that follow
+    # from it. None keeps the whole log.
+    cut: tuple[int, int] | None = None
+
+
+class RunCancelled(RunEnded, tag="run_cancelled"):
+    reason: str | None
+    terminated: bool = False
+    failure: Failure | None = None  # what its clean-up raised
+
+
+class RunContinued(RunEnded, tag="run_continued"):
+    arguments: bytes
+
+
+class OperationEvent(Event):
+    op: int  # operations are numbered in the order that the body issues them
+
+
+class StepStarted(OperationEvent, tag="step_started"):
+    name: str
+    attempt: int
+    arguments: bytes | None  # on the first start only
+
+
+class StepRetrying(OperationEvent, tag="step_retrying"):
+    name: str
+    failure: Failure | None  # None after a clean shutdown, which costs no attempt
+    retry_at: int
+
+
+class StepCompleted(OperationEvent, tag="step_completed"):
+    name: str
+    result: bytes
+
+
+class StepFailed(OperationEvent, tag="step_failed"):
+    name: str
+    failure: Failure
+
+
+class WaitCreated(OperationEvent, tag="wait_created"):
+    deadline: int
+
+
+class WaitCompleted(OperationEvent, tag="wait_completed"):
+    pass
+
+
+class CallMade(OperationEvent, tag="call_made"):
+    """A call from the body that the store carried out. Its type is the call's own name."""
+
+    name: str
+    arguments: bytes
+    answer: bytes
+    failure: Failure | None = None
+
+    @property
+    def type(self) -> str:
+        return self.name
+
+
+class AwaitedRunEnded(OperationEvent, tag="awaited_run_ended"):
+    run_id: str
+    ending: RunCompleted | RunFailed | RunCancelled
+
+
+class HookLifeEvent(Event):
+    hook_id: str
+    token: str
+
+
+class HookCreated(HookLifeEvent, tag="hook_created"):
+    op: int
+
+
+class HookConflict(HookLifeEvent, tag="hook_conflict"):
+    op: int
+    conflicting_run_id: str
+
+
+class HookCarried(HookLifeEvent, tag="hook_carried"):
+    """A live hook that continue_as_new brought over from the log before."""
+
+
+class HookReceived(HookLifeEvent, tag="hook_received"):
+    resume_id: str
+    payload: bytes
+    asks: bool = False
+    fits: bool | None = None  # False: skipped. None: logged where the hook's type was not at hand
+    trace: str | None = None
+
+    @property
+    def skipped(self) -> bool:
+        return self.fits is False
+
+
+class HookReplied(HookLifeEvent, tag="hook_replied"):
+    op: int
+    resume_id: str
+    value: bytes
+
+
+class HookDisposed(HookLifeEvent, tag="hook_disposed"):
+    untaken: int = 0
+
+
+Ending = RunCompleted | RunFailed | RunCancelled
+AnyEvent = (
+    RunCreated
+    | RunStarted
+    | RunRetried
+    | CancelRequested
+    | Ending
+    | RunContinued
+    | StepStarted
+    | StepRetrying
+    | StepCompleted
+    | StepFailed
+    | WaitCreated
+    | WaitCompleted
+    | CallMade
+    | AwaitedRunEnded
+    | HookCreated
+    | HookConflict
+    | HookCarried
+    | HookReceived
+    | HookReplied
+    | HookDisposed
+)
+
+decode_event = msgpack.Decoder(AnyEvent).decode
+decode_received = msgpack.Decoder(HookReceived).decode
+decode_events = msgpack.Decoder(list[AnyEvent]).decode

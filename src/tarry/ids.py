@@ -1,0 +1,24 @@
+"""Ids. They are unique and carry a time; order always comes from the store."""
+
+import os
+from hashlib import blake2b
+
+from ulid import ULID, base32
+
+
+def new_id(now: int) -> str:
+    # All 80 bits are drawn afresh, since a counter would repeat after a fork.
+    return base32.encode((now // 1000).to_bytes(6) + os.urandom(10))
+
+
+def time_in(resume_id: str) -> int | None:
+    """The time in an id that is a ULID."""
+    try:
+        return ULID.from_str(resume_id).milliseconds * 1000
+    except ValueError:
+        return None
+
+
+def short_hash(text: str) -> str:
+    """Names a token where the token itself must not appear."""
+    return blake2b(text.encode(), digest_size=6).hexdigest()

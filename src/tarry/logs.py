@@ -1,0 +1,108 @@
+"""Lifecycle logs. They name things and never quote them: no payload, result, token or message."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, MutableMapping
+from functools import cache
+from typing import Any
+
+from tarry import events, limits
+from tarry.ids import short_hash
+
+_stdlib = logging.getLogger("tarry")
+_LEVELS: dict[type, int] = {
+    events.StepStarted: logging.DEBUG,
+    events.StepRetrying: logging.WARNING,
+    events.StepFailed: logging.WARNING,
+    events.RunFailed: logging.ERROR,
+}
+
+
+def _uses_structlog() -> bool:
+    # structlog is slow to import, and an application that configures it has imported it.
+    configured = getattr(sys.modules.get("structlog"), "is_configured", None)
+    return bool(configured and configured())
+
+
+def _render(logger: Any, method: str, fields: MutableMapping[str, Any]) -> Any:
+    failure = fields.pop("exc_info", None)
+    event = str(fields.pop("event"))
+    words = [event if event.isprintable() else json.dumps(event)]
+    words += [f"{key}={value!r}" for key, value in fields.items()]
+    return (" ".join(words),), {"exc_info": failure}
+
+
+@cache
+def _through_stdlib() -> Any:
+    import structlog
+
+    return structlog.stdlib.BoundLogger(_stdlib, [structlog.stdlib.filter_by_level, _render], {})
+
+
+def get_logger() -> Any:
+    """The application's structlog set-up if it has one, else its standard logging set-up."""
+    if _uses_structlog():
+        return sys.modules["structlog"].get_logger("tarry").bind()
+    return _through_stdlib()
+
+
+def warn(event: str, **fields: Any) -> None:
+    get_logger().warning(event, **fields)
+
+
+def log_events(committed: Iterable[tuple[str, str, list[events.AnyEvent]]]) -> None:
+    """One line for each event of each (run id, workflow, events)."""
+    verbose = _uses_structlog() or _stdlib.isEnabledFor(logging.INFO)
+    logger = get_logger() if verbose else None
+    for run_id, workflow, batch in committed:
+        for event in batch:
+            # A conflict's level depends on what the body does next, so its run logs it.
+            if (verbose or _is_notable(event)) and type(event) is not events.HookConflict:
+                log_event(logger or get_logger(), run_id, workflow, event)
+        if batch[0].seq < limits.LOG_EVENTS_WARNING <= batch[-1].seq + 1:
+            advice = "start a fresh log with tarry.continue_as_new()"
+            warn("log_is_long", run_id=run_id, workflow=workflow, advice=advice)
+
+
+_MAY_WARN = frozenset(
+    {events.HookReceived, events.HookDisposed, events.RunCompleted, events.RunCancelled}
+    | {events.RunContinued, events.StepRetrying, events.StepFailed, events.RunFailed}
+)
+
+
+def _is_notable(event: events.AnyEvent) -> bool:
+    return type(event) in _MAY_WARN and bool(
+        getattr(event, "failure", None) or getattr(event, "untaken", 0) or _was_skipped(event)
+    )
+
+
+def _was_skipped(event: events.AnyEvent) -> bool:
+    return isinstance(event, events.HookReceived) and event.skipped
+
+
+def log_event(
+    logger: Any, run_id: str, workflow: str, event: events.AnyEvent, level: int | None = None
+) -> None:
+    fields: dict[str, Any] = {"run_id": run_id, "workflow": workflow}
+    if isinstance(event, events.HookLifeEvent):
+        fields |= {"hook_id": event.hook_id, "token_hash": short_hash(event.token)}
+    elif step := not isinstance(event, events.CallMade) and getattr(event, "name", None):
+        fields["step"] = step
+    details = dict(fields)
+    if failure := getattr(event, "failure", None):
+        details["error"] = failure.short_name
+    if isinstance(event, events.RunFailed):
+        details["error_code"] = event.code
+    if isinstance(event, events.HookConflict):
+        details["conflicting_run_id"] = event.conflicting_run_id
+    if level is None:
+        usual = logging.WARNING if isinstance(event, events.RunEnded) else logging.INFO
+        level = _LEVELS.get(type(event), usual if failure else logging.INFO)
+    if isinstance(event, events.StepRetrying) and not failure:
+        level = logging.INFO
+    getattr(logger, logging.getLevelName(level).lower())(event.type, **details)
+    if untaken := getattr(event, "untaken", 0):
+        logger.warning("payloads_not_taken", count=untaken, **fields)
+    if _was_skipped(event):
+        logger.warning("payload_skipped", cause="it does not fit the hook's type", **fields)
