@@ -1,0 +1,106 @@
+"""The functions that a workflow or a step calls to learn about itself, and about time."""
+
+import random as _random
+import uuid
+from collections.abc import Coroutine
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from tarry import durations, logs
+from tarry.clock import to_datetime
+from tarry.errors import ContextError
+from tarry.runtime.current import StepInfo, WorkflowInfo, machine_for, machine_or_none, step_scope
+
+if TYPE_CHECKING:
+    from structlog.typing import FilteringBoundLogger
+
+
+def sleep(duration: durations.Duration) -> Coroutine[Any, Any, None]:
+    """Waits durably, for a length of time or until an aware datetime."""
+    machine = machine_for("tarry.sleep()")
+    return machine.sleep(durations.parse(duration), machine.site())
+
+
+def now() -> datetime:
+    """The time of the run's latest event. It never goes back, and is the same on replay."""
+    return to_datetime(machine_for("tarry.now()").now)
+
+
+def time_ns() -> int:
+    return machine_for("tarry.time_ns()").now * 1000
+
+
+def random() -> _random.Random:
+    """The run's own generator, which gives the same numbers on replay."""
+    return machine_for("tarry.random()").generator("random")
+
+
+def uuid4() -> uuid.UUID:
+    bits = machine_for("tarry.uuid4()").generator("uuid").getrandbits(128)
+    return uuid.UUID(int=bits, version=4)
+
+
+def patched(name: str) -> bool:
+    """True for new runs, and false for one that passed this point before the change."""
+    return machine_for("tarry.patched()").patched(name)
+
+
+async def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
+    """Starts the workflow over with these arguments and a fresh log, as the same run."""
+    machine = machine_for("tarry.continue_as_new()")
+    await machine.continue_as_new(machine.workflow.signature.encode(args, kwargs, defaults=True))
+
+
+def get_workflow_metadata() -> WorkflowInfo:
+    if machine := machine_or_none():
+        return WorkflowInfo(machine.run_id, machine.workflow.name, to_datetime(machine.started_at))
+    scope = step_scope.get()
+    if scope is None:
+        raise ContextError("get_workflow_metadata() works only in a workflow or a step.")
+    started_at = None if scope.run_started_at is None else to_datetime(scope.run_started_at)
+    return WorkflowInfo(scope.run_id, scope.workflow, started_at)
+
+
+def get_step_metadata() -> StepInfo:
+    scope = step_scope.get()
+    if scope is None:
+        raise ContextError("get_step_metadata() works only in a step.")
+    started_at = to_datetime(scope.started_at)
+    return StepInfo(scope.run_id, scope.step_id, scope.name, scope.attempt, started_at)
+
+
+class _RunLogger:
+    """Looks up the run at each call, so it can be imported, bound and kept anywhere."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self._fields = fields
+
+    def bind(self, **fields: Any) -> "_RunLogger":
+        return _RunLogger(self._fields | fields)
+
+    def new(self, **fields: Any) -> "_RunLogger":
+        return _RunLogger(fields)
+
+    def unbind(self, *keys: str) -> "_RunLogger":
+        return _RunLogger({key: value for key, value in self._fields.items() if key not in keys})
+
+    try_unbind = unbind
+
+    def __getattr__(self, method: str) -> Any:
+        if method.startswith("_"):
+            raise AttributeError(method)
+
+        def log(*args: Any, **kwargs: Any) -> Any:
+            run: dict[str, Any] = {}
+            if machine := machine_or_none():
+                if machine.replaying:
+                    return None
+                run = {"run_id": machine.run_id, "workflow": machine.workflow.name}
+            elif scope := step_scope.get():
+                run = {"run_id": scope.run_id, "workflow": scope.workflow, "step": scope.name}
+            return getattr(logs.get_logger().bind(**run | self._fields), method)(*args, **kwargs)
+
+        return log
+
+
+logger = cast("FilteringBoundLogger", _RunLogger({}))

@@ -1,0 +1,65 @@
+"""Finds the workflow or the step that is running now."""
+
+from asyncio import _get_running_loop
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from tarry.errors import ContextError
+from tarry.runtime.loop import Loop
+
+if TYPE_CHECKING:
+    from tarry.runtime.machine import Machine
+
+
+@dataclass(frozen=True)
+class WorkflowInfo:
+    run_id: str
+    workflow_name: str
+    started_at: datetime | None
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    run_id: str
+    step_id: str  # the same for every attempt, so it serves as an idempotency key
+    step_name: str
+    attempt: int
+    step_started_at: datetime  # of the first attempt
+
+
+@dataclass(slots=True)
+class StepScope:
+    """One attempt at a step."""
+
+    run_id: str
+    step_id: str
+    name: str
+    attempt: int
+    started_at: int
+    workflow: str
+    run_started_at: int | None
+    worker_id: str | None = None  # None in a plain call, outside any run
+    trace: str | None = None
+    # Buffered writers, by what they write to. Each is drained before the attempt is recorded.
+    writers: dict[Any, Any] = field(default_factory=dict)
+
+
+step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", default=None)
+
+
+def machine_or_none() -> "Machine | None":
+    loop = _get_running_loop()
+    return loop.machine if type(loop) is Loop else None
+
+
+def machine_for(call: str) -> "Machine":
+    loop = _get_running_loop()
+    if type(loop) is not Loop:
+        where = "a step" if step_scope.get() else "ordinary code"
+        raise ContextError(
+            f"{call} works only in a running workflow, and this is {where}. "
+            "A workflow is run with tarry.start()."
+        )
+    return loop.machine

@@ -1,0 +1,273 @@
+"""Workflows and steps, as the user declares them."""
+
+import copy
+import functools
+import inspect
+import secrets
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+
+from tarry import durations, ids, limits
+from tarry.codec.signature import Signature
+from tarry.commands import Start
+from tarry.durations import Duration, Span
+from tarry.errors import UsageError
+from tarry.runtime import determinism
+from tarry.runtime.cron import Schedule
+from tarry.runtime.current import StepScope, machine_or_none, step_scope
+from tarry.runtime.retries import Backoff, RetryPolicy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
+
+
+class Step(Generic[P, T]):
+    """A function whose result is recorded. Outside a workflow it is an ordinary function."""
+
+    def __init__(
+        self,
+        function: Callable[P, Any],
+        name: str,
+        namespace: str | None,
+        signature: Signature,
+        *,
+        max_retries: int | None = 3,
+        timeout: Duration | None = None,
+        backoff: Backoff | None = None,
+        cancellable: bool = False,
+        concurrency: int | None = None,
+        rate: str | None = None,
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.name = name
+        self.full_name = _qualify(namespace, name)
+        self.signature = signature
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.retries = RetryPolicy(max_retries, backoff)
+        self.timeout = None if timeout is None else durations.length_in_seconds("timeout", timeout)
+        self.cancellable = cancellable
+        self.concurrency = concurrency
+        self.rate = None if rate is None else durations.parse_rate(rate)
+        self.is_limited = concurrency is not None or rate is not None
+        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
+            raise UsageError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
+        if self.timeout == 0:
+            raise UsageError(f"The timeout of the step {name} must be above zero.")
+        if cancellable and not self.is_async:
+            raise UsageError(f"The step {name} must be async to be cancellable; a thread is not.")
+        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
+            raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        if machine := machine_or_none():
+            return machine.call_step(self, args, kwargs)
+        if self.is_async:
+            return self._call_plainly(args, kwargs)
+        with self._plain_scope():
+            return self.function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    async def _call_plainly(self, args: Any, kwargs: Any) -> T:
+        with self._plain_scope():
+            return await self.function(*args, **kwargs)  # type: ignore[no-any-return]
+
+    @contextmanager
+    def _plain_scope(self) -> Iterator[None]:
+        now = time.time_ns() // 1000
+        scope = step_scope.get() or StepScope("", ids.new_id(now), self.name, 1, now, "", None)
+        token = step_scope.set(scope)
+        try:
+            yield
+        finally:
+            step_scope.reset(token)
+
+
+@dataclass(frozen=True)
+class StartOptions:
+    key: str | None = None
+    delay: Span | None = None
+    timeout: Span | None = None
+    attributes: dict[str, str] = field(default_factory=dict)
+    detached: bool = False
+
+
+class Workflow(Generic[P, T]):
+    """An `async def` that is run durably by `tarry.start()`."""
+
+    def __init__(
+        self,
+        function: Callable[P, Coroutine[Any, Any, T]],
+        name: str,
+        namespace: str | None,
+        signature: Signature,
+        *,
+        cron: str | None = None,
+        timezone: str | None = None,
+    ) -> None:
+        if not inspect.iscoroutinefunction(function):
+            raise UsageError(f"The workflow {name} must be an async def.")
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.name = _qualify(namespace, name)
+        self.namespace = namespace or ""
+        self.signature = signature
+        self.options = StartOptions()
+        self.schedule = None if cron is None else Schedule(cron, timezone or "UTC")
+        self.find_nondeterminism = functools.cache(lambda: determinism.scan(function))
+        if cron is None and timezone is not None:
+            raise UsageError(f"The workflow {name} has a timezone but no cron line.")
+        if cron is not None and (needed := signature.required()):
+            raise UsageError(f"The scheduled workflow {name} needs a default for {needed[0]!r}.")
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+        """Runs the body in place, as part of the calling workflow."""
+        return self.function(*args, **kwargs)
+
+    def with_options(
+        self,
+        *,
+        key: str | None = None,
+        delay: Duration | None = None,
+        timeout: Duration | None = None,
+        attributes: Mapping[str, str] | None = None,
+        detached: bool | None = None,
+    ) -> Self:
+        """The same workflow, to be started with these options."""
+        for name, value in (attributes or {}).items():
+            limits.text_size(f"value of the attribute {name!r}", value)
+        old, changed = self.options, copy.copy(self)
+        changed.options = StartOptions(
+            old.key if key is None else limits.check_name("start key", key),
+            old.delay if delay is None else durations.parse(delay),
+            old.timeout if timeout is None else durations.parse(timeout),
+            {**old.attributes, **(attributes or {})},
+            old.detached if detached is None else detached,
+        )
+        limits.check_attributes(changed.options.attributes)
+        return changed
+
+    def start_request(self, args: tuple[Any, ...], kwargs: dict[str, Any], now: int) -> Start:
+        options = self.options
+        return Start(
+            ids.new_id(now),
+            self.name,
+            self.signature.encode(args, kwargs, defaults=True),
+            secrets.token_bytes(48),
+            options.key,
+            self.namespace,
+            options.delay,
+            options.timeout,
+            options.attributes,
+            options.detached,
+        )
+
+    def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":
+        """The workflow with its arguments, for `post(start=...)`."""
+        return BoundWorkflow(self, args, kwargs)
+
+
+@dataclass(frozen=True)
+class BoundWorkflow(Generic[T]):
+    workflow: Workflow[..., T]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _StepDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, T], /) -> Step[P, T]: ...
+
+
+class Workflows:
+    """A set of workflows and steps, for a worker to run."""
+
+    def __init__(self, namespace: str | None = None, lifespan: Lifespan | None = None) -> None:
+        self.namespace = None if namespace is None else _check_name("namespace", namespace)
+        self.lifespan = lifespan
+        self.workflows: dict[str, Workflow[..., Any]] = {}
+        self.steps: dict[str, Step[..., Any]] = {}
+
+    @overload
+    def workflow(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
+    @overload
+    def workflow(
+        self, *, name: str | None = None, cron: str | None = None, timezone: str | None = None
+    ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
+    def workflow(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
+        register = self._decorator(Workflow, self.workflows, options)
+        return register if function is None else register(function)
+
+    @overload
+    def step(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    @overload
+    def step(self, function: Callable[P, T], /) -> Step[P, T]: ...
+    @overload
+    def step(
+        self,
+        *,
+        name: str | None = None,
+        max_retries: int | None = 3,
+        timeout: Duration | None = None,
+        backoff: Backoff | None = None,
+        cancellable: bool = False,
+        concurrency: int | None = None,
+        rate: str | None = None,
+    ) -> _StepDecorator: ...
+    def step(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
+        register = self._decorator(Step, self.steps, options)
+        return register if function is None else register(function)
+
+    def _decorator(
+        self, kind: Any, registry: dict[str, Any], options: dict[str, Any]
+    ) -> Callable[[Any], Any]:
+        what, name = kind.__name__.lower(), options.pop("name", None)
+        # Annotations kept as text may name classes that are local to the defining function.
+        frame = sys._getframe(2)
+        scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+
+        def register(function: Any) -> Any:
+            if not callable(function):
+                raise UsageError(f"Options of a {what} go by name, as in {what}(name=...).")
+            own = _check_name(f"{what} name", function.__name__ if name is None else name)
+            if own in registry:
+                raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
+            signature = Signature(function, own, scope)
+            registry[own] = kind(function, own, self.namespace, signature, **options)
+            return registry[own]
+
+        return register
+
+
+def _check_name(what: str, name: str) -> str:
+    if "/" in limits.check_name(what, name) or not name.isprintable():
+        raise UsageError(f"The {what} {name!r} may hold neither '/' nor control characters.")
+    return name
+
+
+def _qualify(namespace: str | None, name: str) -> str:
+    return f"{namespace}/{name}" if namespace else name
+
+
+def by_name(apps: "Workflows | list[Workflows]") -> dict[str, Workflow[..., Any]]:
+    """Every workflow of the apps, under its name in the store."""
+    found: dict[str, Workflow[..., Any]] = {}
+    for app in as_list(apps):
+        for workflow in app.workflows.values():
+            if found.setdefault(workflow.name, workflow) is not workflow:
+                raise UsageError(f"Two workflows are named {workflow.name!r}. Use a namespace.")
+    return found
+
+
+def as_list(apps: "Workflows | list[Workflows]") -> list[Workflows]:
+    listed = list(apps) if isinstance(apps, list | tuple) else [apps]
+    for app in listed:
+        if not isinstance(app, Workflows):
+            raise UsageError(f"Expected tarry.Workflows or a list of them, not {app!r:.80}.")
+    return list(dict.fromkeys(listed))

@@ -1,0 +1,57 @@
+"""How a body's outcome becomes the last event of its log."""
+
+from typing import Any
+
+from tarry.codec import failures
+from tarry.codec.typed import Codec
+from tarry.errors import RunCancelledError, WorkflowRunFailedError
+from tarry.events import CancelRequested, Ending, RunCancelled, RunCompleted, RunFailed
+
+_ORIGIN = "__tarry_origin__"
+
+
+def mark_origin(error: BaseException, seq: int, op: int) -> BaseException:
+    """Notes the first event and the first operation that follow from this error."""
+    vars(error).setdefault(_ORIGIN, (seq, op))
+    return error
+
+
+def _origin(error: BaseException) -> tuple[int, int] | None:
+    related, seen = [error], {id(error)}
+    for each in related:
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                related.append(other)
+    return min((vars(each)[_ORIGIN] for each in related if _ORIGIN in vars(each)), default=None)
+
+
+def completed(value: Any, codec: Codec, workflow: str) -> Ending:
+    try:
+        return RunCompleted(0, 0, 0, codec.encode(value, f"{workflow}() result"))
+    except Exception as error:
+        return failed(error)
+
+
+def failed(error: BaseException) -> RunFailed:
+    return RunFailed(0, 0, 0, failures.capture(error), "USER_ERROR", _origin(error))
+
+
+def cancelled(request: CancelRequested, otherwise: object) -> RunCancelled:
+    """However a body ends after a cancel, the run is cancelled. A failed clean-up is kept."""
+    failure = otherwise.failure if isinstance(otherwise, RunFailed) else None
+    if failure is not None and failure.name in ("CancelledError", "RunCancelledError"):
+        failure = None
+    return RunCancelled(0, 0, 0, request.reason, False, failure)
+
+
+def error_of(run_id: str, ending: RunFailed | RunCancelled) -> Exception:
+    """What `return_value()` raises."""
+    if isinstance(ending, RunFailed):
+        error = failures.restore(ending.failure)
+        return WorkflowRunFailedError(run_id, error, error_code=ending.code)
+    stopped = RunCancelledError(run_id, ending.reason)
+    if ending.failure is not None:
+        stopped.__cause__ = failures.restore(ending.failure)
+    return stopped

@@ -1,0 +1,39 @@
+"""Whether a step that failed is tried again, and when."""
+
+import random
+from collections.abc import Callable
+
+from tarry import durations
+from tarry.clock import SECOND
+from tarry.durations import Duration
+from tarry.errors import FatalError, RetryableError, UsageError
+
+# A fixed pause, or a function from the number of the failed attempt to a pause.
+Backoff = Duration | Callable[[int], Duration]
+
+_LONGEST_PAUSE_SECONDS = 300
+_jitter = random.SystemRandom()
+
+
+class RetryPolicy:
+    def __init__(self, max_retries: int | None, backoff: Backoff | None) -> None:
+        if max_retries is not None and (type(max_retries) is not int or max_retries < 0):
+            raise UsageError(f"max_retries must be None or a number from 0, not {max_retries!r}.")
+        if backoff is not None and not callable(backoff):
+            durations.length_in_seconds("backoff", backoff)
+        self.max_retries = max_retries
+        self._backoff = backoff
+
+    def allows_another(self, attempts_used: int, error: BaseException | None = None) -> bool:
+        if isinstance(error, FatalError):
+            return False
+        return self.max_retries is None or attempts_used <= self.max_retries
+
+    def retry_at(self, attempts_used: int, error: BaseException, now: int) -> int:
+        if isinstance(error, RetryableError) and error.retry_after is not None:
+            return durations.parse(error.retry_after).deadline(now)
+        if self._backoff is None:
+            seconds = 2 ** min(attempts_used - 1, 10) * _jitter.uniform(1, 1.25)
+            return now + round(min(seconds, _LONGEST_PAUSE_SECONDS) * SECOND)
+        pause = self._backoff(attempts_used) if callable(self._backoff) else self._backoff
+        return durations.parse(pause).deadline(now)

@@ -1,0 +1,53 @@
+"""Places in the user's code, for error messages."""
+
+import sys
+import sysconfig
+from collections.abc import Callable
+from inspect import unwrap
+from types import FrameType
+from typing import Any
+
+_MACHINERY = ("tarry", "asyncio", "contextlib")
+LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+UNKNOWN = "an unknown line"
+
+
+def _is_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY
+
+
+def caller() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_qualname != "Loop._drain":
+        if _is_users(frame):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        frame = frame.f_back
+    return UNKNOWN
+
+
+def describe_stack(frame: FrameType | None) -> str:
+    """The innermost function, and the innermost one that is no library's, if that is another."""
+    places: list[str] = []
+    while frame is not None:
+        code = frame.f_code
+        is_own = _is_users(frame) and not code.co_filename.startswith(LIBRARIES)
+        if is_own or not places:
+            places.append(f"{code.co_qualname} ({code.co_filename}:{frame.f_lineno})")
+        if is_own:
+            break
+        frame = frame.f_back
+    return ", called from ".join(places)
+
+
+def waiting_at(coro: Any) -> str:
+    site = UNKNOWN
+    while (frame := getattr(coro, "cr_frame", None)) is not None:
+        if _is_users(frame):
+            site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        coro = coro.cr_await
+    return site
+
+
+def defined_at(function: Callable[..., Any]) -> str:
+    code = unwrap(function).__code__
+    return f"{code.co_filename}:{code.co_firstlineno}"
