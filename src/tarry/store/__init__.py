@@ -1,0 +1,1 @@
+"""The log, the claims and the inbox. `rules` decides; a backend loads, locks and writes."""

@@ -1,0 +1,82 @@
+"""The doorbell between machines: PostgreSQL's LISTEN and NOTIFY, on a connection of its own.
+
+Rings are sent after their commit, not within it. NOTIFY takes a lock on the whole server until
+its transaction ends, and holding that through each fsync would put all workers in single file.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+
+from tarry.errors import StoreError
+from tarry.store.backend import Ring, from_message, to_messages
+from tarry.store.postgres_link import Connection, Link
+
+_PAYLOAD_BYTES = 7900
+_CHECK_SECONDS = 2.0
+_POOLED_POLL_SECONDS = 0.2
+
+
+class NotifyDoorbell:
+    def __init__(self, link: Link) -> None:
+        self.poll_seconds = 1.0
+        self._link = link
+        self._listening: Connection | None = None
+        self._unsent: dict[Ring, None] = {}
+        self._wake = asyncio.Event()
+        self._closing = False
+        self._task: asyncio.Task[None] | None = None
+
+    async def open(self, own_id: str, heard: Callable[[str, str], None]) -> None:
+        self._own_id, self._heard = own_id, heard
+        await self._link.use(self._send)
+        self._task = asyncio.create_task(self._serve(), context=Context())
+
+    def ring(self, rings: list[Ring]) -> None:
+        self._unsent.update(dict.fromkeys(rings))
+        self._wake.set()
+
+    async def _serve(self) -> None:
+        loop = asyncio.get_running_loop()
+        while not self._closing or self._unsent:
+            if not self._unsent:
+                check = loop.call_later(_CHECK_SECONDS, self._wake.set)
+                await self._wake.wait()
+                check.cancel()
+                self._wake.clear()
+            try:
+                await self._link.use(self._send)
+            except StoreError:
+                self._unsent.clear()  # the polls make up for them
+
+    async def _send(self, connection: Connection) -> None:
+        if self._link.pooled:  # LISTEN is session state, which a pooler does not keep
+            self.poll_seconds = _POOLED_POLL_SECONDS
+        elif self._listening is not connection:
+            await connection.add_listener("tarry", self._receive)
+            self._listening = connection
+        if self._unsent:
+            rings, self._unsent = list(self._unsent), {}
+            # Channels and details are ids and hashes, never users' text.
+            texts = [message.decode() for message in to_messages(rings, _PAYLOAD_BYTES)]
+            await connection.execute("".join(f"NOTIFY tarry, '{self._own_id}{t}';" for t in texts))
+
+    def _receive(self, connection: object, pid: int, channel: str, payload: object) -> None:
+        text = str(payload)
+        if not text.startswith(self._own_id):
+            for ring in from_message(text[len(self._own_id) :]):
+                self._heard(*ring)
+
+    def is_gone(self, other_id: str) -> bool:
+        return False
+
+    async def close(self) -> None:
+        if self._task is not None:
+            self._closing = True
+            self._wake.set()
+            await asyncio.wait([self._task], timeout=1)
+            self._task.cancel()
+            with suppress(asyncio.CancelledError):
+                await self._task
+        await self._link.close()

@@ -1,0 +1,79 @@
+"""One connection to PostgreSQL, made when it is needed and again after any failure."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import asyncpg
+
+from tarry.errors import StoreError
+from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
+from tarry.store.postgres_url import Address
+
+T = TypeVar("T")
+if TYPE_CHECKING:
+    Connection = asyncpg.Connection[Any]
+else:
+    Connection = asyncpg.Connection
+
+
+class Link:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.pooled = False  # a pooler such as PgBouncer stands in between
+        self._connection: Connection | None = None
+        self._turn = asyncio.Lock()
+        self._failures = 0
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None and not self._connection.is_closed()
+
+    async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
+        failures = self._failures
+        async with self._turn:
+            if failures != self._failures:  # or each in the queue would wait as long again
+                raise UnavailableError(f"The store {self.address.name} is unavailable.")
+            try:
+                if self._connection is None or self._connection.is_closed():
+                    self._connection = await self._connect()
+                return await work(self._connection)
+            except BaseException as error:
+                self.drop()  # whatever state it is in, the server rolls back
+                if not isinstance(error, Exception) or isinstance(error, StoreError):
+                    raise
+                self._failures += 1
+                # A driver error's detail quotes keys, so only its first line is kept.
+                cause = self.address.scrub(str(error).partition("\n")[0] or type(error).__name__)
+        raise UnavailableError(f"The store {self.address.name} failed: {cause}")
+
+    async def _connect(self) -> Connection:
+        connection = await asyncpg.connect(
+            self.address.dsn,
+            timeout=self.address.connect_seconds,
+            command_timeout=2 * PATIENCE_SECONDS,
+            statement_cache_size=0 if self.pooled else 512,
+            max_cached_statement_lifetime=0,
+        )
+        if self.pooled:
+            return connection
+        self._connection = connection
+        # A pooler makes up the process id. The simple protocol prepares nothing on its server.
+        same = f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}"
+        if await connection.execute(same) == "SELECT 1":
+            return connection
+        self.drop()
+        self.pooled = True
+        return await self._connect()
+
+    def drop(self) -> None:
+        if self._connection is not None:
+            self._connection.terminate()
+            self._connection = None
+
+    async def close(self) -> None:
+        if self._connection is not None and not self._turn.locked():
+            with suppress(Exception):
+                await self._connection.close(timeout=1)
+        self.drop()

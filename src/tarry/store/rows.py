@@ -1,0 +1,260 @@
+"""The store's tables, one class for each. A row's fields are its columns, with the key first."""
+
+import json
+from typing import Any, ClassVar
+
+from msgspec import Struct, msgpack
+
+from tarry.commands import HookInfo
+from tarry.errors import ErrorCode
+from tarry.events import CancelRequested, RunStatus
+
+UNLOCKED = 9
+
+
+class Row(Struct, gc=False):
+    table: ClassVar[str]
+    key_width: ClassVar[int] = 1
+    # Rows are locked in this order. The rest belong to a run or a token, whose lock covers them.
+    lock_rank: ClassVar[int] = UNLOCKED
+
+    @classmethod
+    def key_of(cls, values: tuple[Any, ...]) -> Any:
+        return values[0] if cls.key_width == 1 else values[: cls.key_width]
+
+
+class WorkerRow(Row):
+    table, lock_rank = "workers", 0
+
+    id: str
+    host: str
+    pid: int
+    started_at: int
+    lease_until: int
+    release: str
+    protocol: int
+    workflows: str  # a JSON list, as is `limits`
+    limits: str
+    draining: int = 0
+
+    def workflow_names(self) -> list[str]:
+        return json.loads(self.workflows)  # type: ignore[no-any-return]
+
+
+class ScheduleRow(Row):
+    table, lock_rank = "schedules", 1
+
+    name: str
+    last_tick: int
+
+
+class LimitRow(Row):
+    table, lock_rank = "limits", 2
+
+    step: str
+    usage: bytes
+
+
+class StartKeyRow(Row):
+    table, key_width, lock_rank = "start_keys", 2, 3
+
+    key: str
+    namespace: str
+    run_id: str
+    digest: bytes
+
+
+class TokenRow(Row):
+    """A token, and the last hook that claimed it."""
+
+    table, lock_rank = "tokens", 4
+
+    token: str
+    live: int = 0
+    hook_id: str | None = None
+    run_id: str | None = None
+    created_at: int = 0
+    shape: str = ""
+    retain_until: int | None = None
+    reserved_for: str | None = None  # a run that post() started, and that has yet to claim it
+    held_first: int = 0
+    held_end: int = 0
+    held_bytes: int = 0
+    webhook: bytes | None = None
+    metadata: bytes | None = None
+
+    def info(self) -> HookInfo:
+        return HookInfo(
+            self.token, self.hook_id or "", self.run_id or "", self.created_at, self.metadata
+        )
+
+    def is_retained(self, now: int) -> bool:
+        return not self.live and self.retain_until is not None and now < self.retain_until
+
+
+class Extras(Struct, omit_defaults=True):
+    """What most runs never have, kept in one column."""
+
+    attributes: dict[str, str] = {}
+    patches: list[str] = []
+    key: tuple[str, str] | None = None
+    cancel: CancelRequested | None = None
+    detached: bool = False
+    has_children: bool = False
+    watched: bool = False
+    reserved: list[str] = []
+    refused_by: list[str] = []  # workers whose code diverges from the log
+    hangs: int = 0
+
+
+_read_extras = msgpack.Decoder(Extras).decode
+
+
+class RunRow(Row):
+    table, lock_rank = "runs", 5
+
+    id: str
+    workflow: str
+    status: RunStatus
+    created_at: int
+    secret: bytes
+    parent: str | None = None
+    ended_at: int | None = None
+    error_code: ErrorCode | None = None
+    owner: str | None = None  # the worker that has it in memory
+    epoch: int = 0  # the fence: it rises whenever the run changes hands
+    alert: int = 0  # the owner has something to look at
+    wake_at: int | None = None  # while it has no owner: when it needs one
+    log: int = 0  # the current log; continue_as_new and retry each begin another
+    length: int = 0
+    size: int = 0
+    applied: int = 0  # events that the body had run on at the last flush
+    mail_taken: int = 0  # the inbox is the mail from here up to mail_end
+    mail_end: int = 0
+    mail_bytes: int = 0
+    buffered: int = 0  # payloads that are logged and that the body has not taken
+    buffered_bytes: int = 0
+    packed_extras: bytes | None = None
+
+    def extras(self) -> Extras:
+        return Extras() if self.packed_extras is None else _read_extras(self.packed_extras)
+
+    def set_extras(self, **changes: Any) -> None:
+        extras = self.extras()
+        for name, value in changes.items():
+            setattr(extras, name, value)
+        self.packed_extras = msgpack.encode(extras)
+
+
+class LogRow(Row):
+    """Events that were committed together."""
+
+    table, key_width = "log", 3
+
+    run_id: str
+    log: int
+    upto: int  # the log's length after these
+    events: bytes
+
+
+class MailRow(Row):
+    table, key_width = "mail", 2
+
+    run_id: str
+    seq: int
+    accepted_at: int
+    event: bytes
+
+
+class HeldRow(Row):
+    """A posted payload that waits for a hook."""
+
+    table, key_width = "held", 2
+
+    token: str
+    seq: int
+    accepted_at: int
+    expires_at: int
+    event: bytes
+
+
+class ResumeRow(Row):
+    """A resume id, claimed for its token."""
+
+    table, key_width = "resumes", 2
+
+    token: str
+    resume_id: str
+    digest: bytes
+    run_id: str | None = None  # None while the payload is held
+    hook_id: str | None = None
+    outlives_hook: int = 0  # close() gave it to the body, which may answer until the run ends
+    answer: bytes | None = None
+
+
+class RunResumeRow(Row):
+    """A resume id, claimed for its run."""
+
+    table, key_width = "run_resumes", 2
+
+    run_id: str
+    resume_id: str
+    token: str
+
+
+class PastHookRow(Row):
+    """A hook whose token has since been claimed again."""
+
+    table, key_width = "past_hooks", 2
+
+    token: str
+    hook_id: str
+    run_id: str
+    created_at: int
+    metadata: bytes | None
+
+
+class WatcherRow(Row):
+    table, key_width = "watchers", 3
+
+    run_id: str
+    waiter: str
+    op: int
+
+
+class AttributeRow(Row):
+    table, key_width = "attributes", 4
+
+    key: str
+    value: str
+    created_at: int
+    run_id: str
+
+
+class StreamRow(Row):
+    table, key_width = "streams", 2
+
+    run_id: str
+    name: str
+    length: int = 0
+    closed: int = 0
+    recent_writes: str = ""  # their ids, so that one whose answer was lost is not made twice
+
+
+class ChunkRow(Row):
+    table, key_width = "chunks", 3
+
+    run_id: str
+    name: str
+    seq: int
+    value: bytes
+
+
+class ShapeRow(Row):
+    table = "shapes"
+
+    id: str
+    json_schema: str
+
+
+TABLES: list[type[Row]] = sorted(Row.__subclasses__(), key=lambda table: table.lock_rank)

@@ -1,0 +1,87 @@
+"""Who holds a token. One live hook does at a time, and only that hook can free it."""
+
+from tarry.commands import CreateHook
+from tarry.events import HookConflict, HookCreated, HookReceived, decode_received
+from tarry.ids import short_hash
+from tarry.store import channels
+from tarry.store.rows import HeldRow, PastHookRow, ResumeRow, RunResumeRow, RunRow, TokenRow
+from tarry.store.rules import inbox
+from tarry.store.snapshot import Tx
+
+
+def holder(tx: Tx, row: TokenRow | None) -> str | None:
+    """The run that keeps others from claiming the token."""
+    if row is None:
+        return None
+    return row.run_id if row.live or row.is_retained(tx.now) else row.reserved_for
+
+
+def claim(tx: Tx, run: RunRow, create: CreateHook) -> HookCreated | HookConflict:
+    token, hook_id = create.token, create.hook_id
+    row = tx.get(TokenRow, token) or tx.add(token, TokenRow(token))
+    carried = row.live and row.hook_id == hook_id
+    if not carried:
+        owner = holder(tx, row)
+        if owner is not None and row.reserved_for != run.id:
+            return HookConflict(0, tx.now, hook_id, token, create.op, owner)
+        pass_to(tx, row, run, hook_id)
+    row.shape, row.metadata, row.webhook = create.shape, create.metadata, create.webhook
+    row.retain_until = create.retain and create.retain.deadline(row.created_at)
+    return HookCreated(0, tx.now, hook_id, token, create.op)
+
+
+def pass_to(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
+    if row.hook_id != hook_id:
+        if row.hook_id and row.run_id:
+            past = PastHookRow(row.token, row.hook_id, row.run_id, row.created_at, row.metadata)
+            tx.add((row.token, row.hook_id), past)
+        row.hook_id, row.run_id, row.created_at = hook_id, run.id, tx.now
+    row.live, row.reserved_for = 1, None
+    tx.ring(channels.token(row.token))
+    if row.held_first < row.held_end:
+        _deliver_held(tx, row, run)
+
+
+def revive(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
+    """Gives a free token back to a hook that had it before."""
+    past = tx.get(PastHookRow, (row.token, hook_id))
+    pass_to(tx, row, run, hook_id)
+    if past is not None:
+        row.created_at, row.metadata = past.created_at, past.metadata
+        row.shape, row.webhook, row.retain_until = "", None, None
+        tx.delete(PastHookRow, (row.token, hook_id))
+
+
+def free(tx: Tx, token: str, hook_id: str, *, retain: bool = False) -> None:
+    row = tx.get(TokenRow, token)
+    if row is not None and row.live and row.hook_id == hook_id:
+        row.live = 0
+        if not retain:
+            row.retain_until = None
+            tx.ring(channels.token(token))
+
+
+def _deliver_held(tx: Tx, row: TokenRow, run: RunRow) -> None:
+    waiting = tx.get_all(HeldRow, [(row.token, n) for n in range(row.held_first, row.held_end)])
+    events = [decode_received(held.event) for held in waiting]
+    resumes = tx.get_all(ResumeRow, [(row.token, event.resume_id) for event in events])
+    tx.get_all(RunResumeRow, [(run.id, event.resume_id) for event in events])
+    for held, event, resume in zip(waiting, events, resumes, strict=True):
+        if held.expires_at <= tx.now:
+            expire(tx, row, held, event)
+            continue
+        tx.delete(HeldRow, (row.token, held.seq))
+        event.hook_id = resume.hook_id = row.hook_id or ""
+        resume.run_id = run.id
+        key = (run.id, event.resume_id)
+        if tx.get(RunResumeRow, key) is None:
+            tx.add(key, RunResumeRow(*key, row.token))
+        inbox.put(tx, run, event, held.accepted_at)
+    row.held_first, row.held_bytes = row.held_end, 0
+
+
+def expire(tx: Tx, row: TokenRow, held: HeldRow, event: HookReceived) -> None:
+    tx.delete(HeldRow, (row.token, held.seq))
+    tx.delete(ResumeRow, (row.token, event.resume_id))  # so that the sender may send it again
+    row.held_bytes -= len(held.event)
+    tx.warnings.append(("posted_payload_expired", {"token_hash": short_hash(row.token)}))

@@ -1,0 +1,52 @@
+"""Appending to a run's log, and reading it back."""
+
+from tarry.codec.wire import pack
+from tarry.events import AnyEvent, decode_events
+from tarry.store.rows import LogRow, RunRow
+from tarry.store.snapshot import Tx
+
+ROW_EVENTS = 256
+_ROW_BYTES = 2**20
+
+
+def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False) -> None:
+    if not events:
+        return
+    for seq, event in enumerate(events, run.length):
+        event.seq = seq
+    for first in range(0, len(events), ROW_EVENTS):
+        _add_row(tx, run, events[first : first + ROW_EVENTS])
+    if not copied:
+        tx.logged.append((run.id, run.workflow, events))
+
+
+def _add_row(tx: Tx, run: RunRow, events: list[AnyEvent]) -> None:
+    data = pack(events)
+    if len(data) > _ROW_BYTES and len(events) > 1:
+        for event in events:
+            _add_row(tx, run, [event])
+        return
+    run.length += len(events)
+    run.size += len(data)
+    tx.add((run.id, run.log, run.length), LogRow(run.id, run.log, run.length, data))
+
+
+def begin_another(run: RunRow) -> None:
+    run.log += 1
+    run.length = run.size = run.applied = run.buffered = run.buffered_bytes = 0
+
+
+def last_event(tx: Tx, run: RunRow) -> AnyEvent:
+    (row,) = tx.get_all(LogRow, [(run.id, run.log, run.length)])
+    return decode_events(row.events)[-1]
+
+
+def whole(tx: Tx, run: RunRow) -> list[AnyEvent]:
+    rows = [row for row in tx.find(LogRow, "run_id", run.id) if row.log == run.log]
+    rows.sort(key=lambda row: row.upto)
+    return [event for row in rows for event in decode_events(row.events)]
+
+
+def is_short(run: RunRow) -> bool:
+    """Whether it is worth loading along with the run."""
+    return run.log == 0 and run.length <= 64 and run.size <= 2**16

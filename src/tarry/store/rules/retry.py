@@ -1,0 +1,113 @@
+"""Reviving a failed run on a new log, copied up to where its failure began."""
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from tarry import events
+from tarry.clock import SECOND
+from tarry.commands import AwaitRun, Inspect, SetAttributes
+from tarry.errors import EntityConflictError
+from tarry.events import AnyEvent
+from tarry.store.requests import Retry
+from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
+from tarry.store.rules import claims, inbox, log, runs, sending
+from tarry.store.snapshot import Tx
+
+_HOLD_FOR = 7 * 86400 * SECOND
+_HARMLESS_CALLS = (AwaitRun.logged_as, Inspect.logged_as, SetAttributes.logged_as)
+
+
+class _Plan(NamedTuple):
+    before: list[AnyEvent]
+    failed_steps: list[int]
+    after: list[AnyEvent]  # later outcomes of what was under way, which must not run again
+    orphans: list[events.HookReceived]  # payloads for hooks that the body will create anew
+    acted_since: bool
+
+
+def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int) -> _Plan:
+    before, later = old[:cut_seq], old[cut_seq:]
+    failed = {e.op for e in later if isinstance(e, events.StepFailed) and e.op < cut_op}
+    new_hooks = {e.hook_id for e in later if isinstance(e, events.HookCreated) and e.op >= cut_op}
+    after: list[AnyEvent] = []
+    orphans: list[events.HookReceived] = []
+    acted_since = False
+    for event in later:
+        if isinstance(event, events.HookReceived):
+            (orphans if event.hook_id in new_hooks else after).append(event)
+        elif (op := getattr(event, "op", None)) is None:
+            continue  # disposals on the way out
+        elif op >= cut_op:
+            is_call = isinstance(event, events.CallMade) and event.name not in _HARMLESS_CALLS
+            acted_since |= is_call or isinstance(event, events.StepStarted)
+        elif op not in failed and not _is_refusal(event):
+            after.append(event)
+    # An awaited run's ending was not kept for a failed waiter: unrecorded, the wait is made again.
+    answered = {e.op for e in before + after if isinstance(e, events.AwaitedRunEnded)}
+
+    def stands(event: AnyEvent) -> bool:
+        if not isinstance(event, events.CallMade) or event.name != AwaitRun.logged_as:
+            return True
+        return event.op in answered or event.failure is not None
+
+    kept_before, kept_after = list(filter(stands, before)), list(filter(stands, after))
+    return _Plan(kept_before, sorted(failed), kept_after, orphans, acted_since)
+
+
+def _is_refusal(event: AnyEvent) -> bool:
+    if isinstance(event, events.AwaitedRunEnded):
+        return not isinstance(event.ending, events.RunCompleted)
+    return isinstance(event, events.CallMade) and event.failure is not None
+
+
+def _live_hooks(copied: list[AnyEvent]) -> dict[str, str]:
+    live = {}
+    for event in copied:
+        if isinstance(event, events.HookCreated | events.HookCarried):
+            live[event.token] = event.hook_id
+        elif isinstance(event, events.HookDisposed) and live.get(event.token) == event.hook_id:
+            del live[event.token]
+    return live
+
+
+def retry(tx: Tx, retry: Retry) -> None:
+    run = runs.existing(tx, retry.run_id)
+    if run.log != retry.failed_log:  # revived meanwhile, perhaps by this very request
+        return
+    if run.status != "failed":
+        raise EntityConflictError(f"Run {run.id} is {run.status}; only a failed run is retried.")
+    *old, ending = log.whole(tx, run)
+    assert isinstance(ending, events.RunFailed)
+    plan = _plan(old, *(ending.cut or (len(old), 0)))
+    if plan.acted_since and not retry.force:
+        raise EntityConflictError(
+            f"Steps of run {run.id} ran after its failure, and may have undone earlier ones. "
+            "If it is safe to go on from the failure, retry with force."
+        )
+    live = _live_hooks(plan.before + plan.after)
+    tokens = dict.fromkeys([*live, *(event.token for event in plan.orphans)])
+    rows = {row.token: row for row in tx.get_all(TokenRow, tokens)}
+    resumes = tx.get_all(ResumeRow, [(event.token, event.resume_id) for event in plan.orphans])
+    for token in tokens:
+        row = rows.get(token)
+        if (owner := claims.holder(tx, row)) not in (None, run.id):
+            raise EntityConflictError(f"A token of run {run.id} has a new owner, run {owner}.")
+
+    applied = min(run.applied, len(plan.before))
+    log.begin_another(run)
+    log.append(tx, run, plan.before, copied=True)
+    log.append(tx, run, [events.RunRetried(0, tx.now, run.log, plan.failed_steps)])
+    log.append(tx, run, plan.after, copied=True)
+    run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
+    run.set_extras(refused_by=[], hangs=0, cancel=None)
+    inbox.make_due(tx, run, tx.now)
+    for token in tokens:
+        rows.setdefault(token, tx.add(token, rows.get(token) or TokenRow(token)))
+    for token, hook_id in live.items():
+        claims.revive(tx, rows[token], run, hook_id)
+    for event, resume in zip(plan.orphans, resumes, strict=True):
+        resume.run_id = resume.hook_id = None
+        tx.delete_known(RunResumeRow(run.id, event.resume_id, event.token))
+        held = replace(event, fits=None)
+        sending.hold(tx, rows[event.token], held, tx.now + _HOLD_FOR)

@@ -1,0 +1,119 @@
+"""Accepting a payload: resume, deliver, post and ask are all this one rule."""
+
+from tarry import limits
+from tarry.codec import shapes
+from tarry.codec.wire import pack
+from tarry.commands import HookInfo, Send
+from tarry.errors import HookNotFoundError, HookResumeConflictError
+from tarry.events import HookReceived, decode_received
+from tarry.store.requests import ExpireHeld, SaveShape
+from tarry.store.rows import (
+    HeldRow,
+    PastHookRow,
+    ResumeRow,
+    RunResumeRow,
+    RunRow,
+    ShapeRow,
+    TokenRow,
+)
+from tarry.store.rules import claims, inbox, runs
+from tarry.store.snapshot import Tx
+
+
+def may_be_known(send: Send) -> bool:
+    return send.repeated or not send.id_is_new
+
+
+def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
+    row = tx.get(TokenRow, send.token)
+    earlier = tx.get(ResumeRow, (send.token, send.resume_id)) if may_be_known(send) else None
+    if earlier is not None:
+        if earlier.digest != send.digest:
+            raise HookResumeConflictError(send.resume_id)
+        if earlier.run_id is not None:
+            return _hook_that_got(tx, earlier, row)
+    if row is not None and row.live and send.hook_id in (None, row.hook_id):
+        return _accept(tx, row, send)
+    if send.keep is None or (row is not None and row.is_retained(tx.now)):
+        was_claimed = send.hook_id or (row is not None and row.hook_id)
+        raise HookNotFoundError(send.token, "ended" if was_claimed else "unknown")
+    row = row or TokenRow(send.token)
+    limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))
+    owner = row.reserved_for or _start_owner(tx, row, send, sender)
+    if earlier is None:
+        resume = ResumeRow(send.token, send.resume_id, send.digest)
+        hold(tx, tx.add(send.token, row), _event(tx, send, ""), send.keep.deadline(tx.now))
+        tx.add((send.token, send.resume_id), resume)
+    return None if owner is None else HookInfo(send.token, "", owner, 0, None)
+
+
+def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo:
+    if row is not None and row.hook_id == resume.hook_id:
+        return row.info()
+    (past,) = tx.get_all(PastHookRow, [(resume.token, resume.hook_id)])
+    return HookInfo(past.token, past.hook_id, past.run_id, past.created_at, past.metadata)
+
+
+def _accept(tx: Tx, row: TokenRow, send: Send) -> HookInfo:
+    (run,) = tx.get_all(RunRow, [row.run_id])
+    hook, run_key = row.info(), (run.id, send.resume_id)
+    if may_be_known(send) and tx.get(RunResumeRow, run_key):
+        raise HookResumeConflictError(send.resume_id, "another token of the same run")
+    if row.shape != send.shape and (shape := tx.get(ShapeRow, row.shape)):
+        shapes.check_fit(send.payload, shape.json_schema)
+    waiting = run.mail_end - run.mail_taken + 1
+    waiting_bytes = run.mail_bytes + len(send.payload)
+    limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)
+    limits.check_log_length(run.length + waiting)
+    resume = ResumeRow(send.token, send.resume_id, send.digest, run.id, hook.hook_id)
+    tx.add((send.token, send.resume_id), resume)
+    tx.add(run_key, RunResumeRow(run.id, send.resume_id, send.token))
+    inbox.put(tx, run, _event(tx, send, hook.hook_id))
+    return hook
+
+
+def _event(tx: Tx, send: Send, hook_id: str) -> HookReceived:
+    made_at = min(send.made_at, tx.now)
+    return HookReceived(
+        0, made_at, hook_id, send.token, send.resume_id, send.payload, send.asks, None, send.trace
+    )
+
+
+def _start_owner(tx: Tx, row: TokenRow, send: Send, sender: RunRow | None) -> str | None:
+    if send.start is None:
+        return None
+    (run,) = tx.get_all(RunRow, [runs.start(tx, send.start, sender)])
+    if run.ended_at is not None:  # its key led to a run that is over
+        return None
+    row.reserved_for = run.id
+    run.set_extras(reserved=[*run.extras().reserved, row.token])
+    return run.id
+
+
+def hold(tx: Tx, row: TokenRow, event: HookReceived, expires_at: int) -> None:
+    data = pack(event)
+    tx.add((row.token, row.held_end), HeldRow(row.token, row.held_end, tx.now, expires_at, data))
+    row.held_end += 1
+    row.held_bytes += len(data)
+
+
+def expire_held(tx: Tx, request: ExpireHeld) -> None:
+    row = tx.get(TokenRow, request.token)
+    if row is None:
+        return
+    gone = set()
+    for held in tx.get_all(HeldRow, [(row.token, seq) for seq in request.seqs]):
+        if held.expires_at <= tx.now:
+            claims.expire(tx, row, held, decode_received(held.event))
+            gone.add(held.seq)
+    while row.held_first in gone:
+        row.held_first += 1
+    if row.held_bytes == 0:
+        row.held_first = row.held_end
+        if row.hook_id is None and row.reserved_for is None:
+            tx.delete(TokenRow, row.token)
+
+
+def save_shape(tx: Tx, request: SaveShape) -> None:
+    if tx.get(ShapeRow, request.id) is None:
+        tx.add(request.id, ShapeRow(request.id, request.json_schema))

@@ -1,0 +1,116 @@
+-- What workers and clients read. A query serves both stores, unless its name ends in a dialect.
+-- A list is passed as JSON text.
+
+-- name: due.sqlite
+SELECT r.* FROM json_each(:workflows) AS w CROSS JOIN tarry.runs AS r
+WHERE r.id IN (
+    SELECT id FROM tarry.runs WHERE workflow = w.value AND wake_at <= :now
+    ORDER BY wake_at LIMIT :limit
+)
+ORDER BY r.wake_at LIMIT :limit;
+
+-- name: due.postgres
+SELECT r.* FROM json_array_elements_text(:workflows) AS w, LATERAL (
+    SELECT * FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now
+    ORDER BY wake_at LIMIT :limit FOR UPDATE SKIP LOCKED
+) AS r
+ORDER BY r.wake_at LIMIT :limit;
+
+-- name: next_due
+SELECT
+    (SELECT min((SELECT min(wake_at) FROM tarry.runs WHERE workflow = w.value AND wake_at IS NOT NULL))
+     FROM json_each(:workflows) AS w),
+    (SELECT min(expires_at) FROM tarry.held);
+
+-- name: alerted
+SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
+
+-- name: expired_held
+SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at LIMIT 500;
+
+-- name: workers
+SELECT * FROM tarry.workers ORDER BY started_at, id;
+
+-- name: run
+SELECT * FROM tarry.runs WHERE id = :run_id;
+
+-- name: run_ending
+SELECT CASE WHEN r.ended_at IS NOT NULL THEN (
+    SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length
+) END
+FROM tarry.runs AS r WHERE r.id = :run_id;
+
+-- name: log_page
+SELECT events FROM tarry.log
+WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= :upto
+ORDER BY upto LIMIT :limit;
+
+-- name: token
+SELECT * FROM tarry.tokens WHERE token = :token;
+
+-- name: answer
+SELECT a.answer, CASE
+    WHEN a.outlives_hook = 1 THEN EXISTS (SELECT 1 FROM tarry.runs WHERE id = a.run_id AND ended_at IS NULL)
+    ELSE EXISTS (SELECT 1 FROM tarry.tokens WHERE token = a.token AND hook_id = a.hook_id AND live = 1)
+END
+FROM tarry.resumes AS a WHERE a.token = :token AND a.resume_id = :resume_id;
+
+-- name: stream_page
+SELECT r.ended_at, s.length, s.closed, c.value
+FROM tarry.runs AS r
+LEFT JOIN tarry.streams AS s ON s.run_id = r.id AND s.name = :name
+LEFT JOIN tarry.chunks AS c ON c.run_id = r.id AND c.name = :name AND c.seq >= :first AND c.seq < :upto
+WHERE r.id = :run_id ORDER BY c.seq;
+
+-- name: streams
+SELECT name FROM tarry.streams WHERE run_id = :run_id ORDER BY name;
+
+-- name: workflows_with_status
+-- Hops through the index from one name to the next, however many runs each has.
+WITH RECURSIVE names (workflow) AS (
+    SELECT min(workflow) FROM tarry.runs WHERE status = :status
+    UNION ALL
+    SELECT (SELECT min(workflow) FROM tarry.runs WHERE status = :status AND workflow > names.workflow)
+    FROM names WHERE workflow IS NOT NULL
+)
+SELECT workflow FROM names WHERE workflow IS NOT NULL;
+
+-- name: runs_listed.sqlite
+-- `groups` holds [status, workflow] pairs, each of them one range of the index.
+SELECT r.* FROM json_each(:groups) AS g CROSS JOIN tarry.runs AS r
+WHERE r.id IN (
+    SELECT id FROM tarry.runs
+    WHERE status = json_extract(g.value, '$[0]') AND workflow = json_extract(g.value, '$[1]')
+      AND created_at <= :before AND (created_at < :before OR id < :before_id)
+    ORDER BY created_at DESC, id DESC LIMIT :limit
+)
+ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;
+
+-- name: runs_listed.postgres
+SELECT r.* FROM json_array_elements(:groups) AS g, LATERAL (
+    SELECT * FROM tarry.runs
+    WHERE status = (g.value ->> 0) COLLATE "C" AND workflow = (g.value ->> 1) COLLATE "C"
+      AND created_at <= :before AND (created_at < :before OR id < :before_id)
+    ORDER BY created_at DESC, id DESC LIMIT :limit
+) AS r
+ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;
+
+-- name: runs_with_attribute
+SELECT r.* FROM (
+    SELECT run_id FROM tarry.attributes
+    WHERE key = :key AND value = :value
+      AND created_at <= :before AND (created_at < :before OR run_id < :before_id)
+    ORDER BY created_at DESC, run_id DESC LIMIT :limit
+) AS a CROSS JOIN tarry.runs AS r
+WHERE r.id = a.run_id ORDER BY r.created_at DESC, r.id DESC;
+
+-- name: attribute_frequency
+SELECT count(*) FROM (
+    SELECT 1 FROM tarry.attributes WHERE key = :key AND value = :value LIMIT :limit
+) AS sample;
+
+-- name: runs_with_key
+SELECT r.* FROM tarry.start_keys AS k CROSS JOIN tarry.runs AS r
+WHERE k.key = :key AND r.id = k.run_id
+  AND r.created_at <= :before AND (r.created_at < :before OR r.id < :before_id)
+ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;

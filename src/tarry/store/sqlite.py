@@ -1,0 +1,47 @@
+"""The SQLite backend: one connection that writes and one that reads, each on its own thread."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tarry.clock import Clock
+from tarry.errors import StoreError
+from tarry.store import sqlite_statements
+from tarry.store.backend import Doorbell
+from tarry.store.fifo_doorbell import FifoDoorbell
+from tarry.store.snapshot import Values
+from tarry.store.sqlite_file import SqliteFile
+from tarry.store.sqlite_thread import SqliteThread
+from tarry.store.transaction import Outcome, Transaction
+
+
+class Sqlite:
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self.clock = Clock()
+        self.doorbell: Doorbell = FifoDoorbell(path)
+        self._writer = SqliteThread(SqliteFile(path))
+        self._reader = SqliteThread(SqliteFile(path))
+
+    def another(self) -> "Sqlite":
+        return Sqlite(Path(self.name))
+
+    async def open(self, *, create: bool) -> None:
+        await self._writer.call(lambda file: file.prepare(create=create))
+
+    def transact(self, work: Transaction, done: Callable[[Outcome | StoreError], None]) -> None:
+        def commit(file: SqliteFile) -> Outcome:
+            connection = file.connection()
+            with file.write_lock:
+                return sqlite_statements.transact(connection, work, self.clock.now)
+
+        self._writer.post(commit, done)
+
+    async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]:
+        return await self._reader.call(
+            lambda file: sqlite_statements.read(file.connection(), query, parameters)
+        )
+
+    async def close(self) -> None:
+        await asyncio.shield(asyncio.gather(self._reader.finish(), self._writer.finish()))
