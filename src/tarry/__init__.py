@@ -1,0 +1,124 @@
+"""Durable workflows for Python, built around hooks."""
+
+from tarry.client.blocking import SyncClient, connect_sync
+from tarry.client.connection import Client, connect
+from tarry.client.hooks import BaseHook, HookEvent
+from tarry.client.messages import ResumeMessage
+from tarry.client.runs import (
+    Run,
+    RunInfo,
+    get_run,
+    list_runs,
+    remove_attributes,
+    set_attributes,
+    start,
+)
+from tarry.client.sending import Hook, deliver, get_hook_by_token
+from tarry.client.streams import StreamInfo, WorkflowWritable, get_writable, read_stream
+from tarry.client.worker import Health, Worker
+from tarry.codec.custom import register_serializable, serializable
+from tarry.durations import Duration
+from tarry.errors import (
+    ContextError,
+    EntityConflictError,
+    FatalError,
+    HookConflictError,
+    HookDisposedError,
+    HookNotFoundError,
+    HookResumeConflictError,
+    LimitError,
+    NondeterminismError,
+    RemoteError,
+    ReplayDivergenceError,
+    RetryableError,
+    RunCancelledError,
+    RunNotFoundError,
+    SerializationError,
+    StoreError,
+    TarryError,
+    TypeValidationError,
+    UsageError,
+    WorkflowRunFailedError,
+)
+from tarry.events import Event
+from tarry.events import RunStatus as WorkflowRunStatus
+from tarry.runtime.api import (
+    continue_as_new,
+    get_step_metadata,
+    get_workflow_metadata,
+    logger,
+    now,
+    patched,
+    random,
+    sleep,
+    time_ns,
+    uuid4,
+)
+from tarry.runtime.current import StepInfo, WorkflowInfo
+from tarry.runtime.definitions import Step, Workflow, Workflows
+
+__all__ = [
+    "BaseHook",
+    "Client",
+    "ContextError",
+    "Duration",
+    "EntityConflictError",
+    "Event",
+    "FatalError",
+    "Health",
+    "Hook",
+    "HookConflictError",
+    "HookDisposedError",
+    "HookEvent",
+    "HookNotFoundError",
+    "HookResumeConflictError",
+    "LimitError",
+    "NondeterminismError",
+    "RemoteError",
+    "ReplayDivergenceError",
+    "ResumeMessage",
+    "RetryableError",
+    "Run",
+    "RunCancelledError",
+    "RunInfo",
+    "RunNotFoundError",
+    "SerializationError",
+    "Step",
+    "StepInfo",
+    "StoreError",
+    "StreamInfo",
+    "SyncClient",
+    "TarryError",
+    "TypeValidationError",
+    "UsageError",
+    "Worker",
+    "Workflow",
+    "WorkflowInfo",
+    "WorkflowRunFailedError",
+    "WorkflowRunStatus",
+    "WorkflowWritable",
+    "Workflows",
+    "connect",
+    "connect_sync",
+    "continue_as_new",
+    "deliver",
+    "get_hook_by_token",
+    "get_run",
+    "get_step_metadata",
+    "get_workflow_metadata",
+    "get_writable",
+    "list_runs",
+    "logger",
+    "now",
+    "patched",
+    "random",
+    "read_stream",
+    "register_serializable",
+    "remove_attributes",
+    "serializable",
+    "set_attributes",
+    "sleep",
+    "start",
+    "time_ns",
+    "uuid4",
+]

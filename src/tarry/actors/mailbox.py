@@ -1,0 +1,57 @@
+"""What a run's actor has of its inbox, and the order in which things that happened are applied."""
+
+from collections import deque
+
+from tarry.actors.attempt import Attempt
+from tarry.runtime.machine import Machine
+from tarry.store.requests import Inbox, Message
+
+
+class Mailbox:
+    __slots__ = ("_messages", "_next_seq", "complete_at", "is_behind", "taken_bytes")
+
+    def __init__(self) -> None:
+        self._messages: deque[Message] = deque()
+        self._next_seq = 0
+        self.complete_at = 0  # every message accepted before this is here, or in the log
+        self.is_behind = False  # the store may have more
+        self.taken_bytes = 0
+
+    @property
+    def taken_upto(self) -> int:
+        return self._messages[0].seq if self._messages else self._next_seq
+
+    def refill(self, inbox: Inbox) -> None:
+        self._messages = deque(inbox.messages)
+        self._next_seq = inbox.next_seq
+        self.taken_bytes = 0
+        if inbox.complete_at is None:
+            self.is_behind = True
+        else:
+            self.complete_at = inbox.complete_at
+
+    def offer(self, message: Message | None) -> None:
+        """A message straight from a sender in this process, or None for word of one elsewhere."""
+        if message is None or message.seq > self._next_seq:
+            self.is_behind = True
+        elif message.seq == self._next_seq:
+            self._messages.append(message)
+            self._next_seq += 1
+
+    def feed(self, machine: Machine, finished: deque[Attempt]) -> list[Attempt]:
+        """Applies messages, outcomes and timers in the order they happened. Gives the attempts."""
+        messages, recorded = self._messages, []
+        while not machine.finished:
+            outcome = finished[0].outcome if finished else None
+            if messages and (outcome is None or messages[0].accepted_at <= outcome.time):
+                if not machine.fire_timer(messages[0].accepted_at):
+                    self.taken_bytes += messages[0].size
+                    machine.admit(messages.popleft().event)
+            elif outcome is not None:
+                known_until = messages[0].accepted_at if messages else self.complete_at
+                if not machine.fire_timer(min(known_until, outcome.time)):
+                    recorded.append(finished.popleft())
+                    machine.record(outcome)
+            elif not machine.fire_timer(self.complete_at):
+                break
+        return recorded

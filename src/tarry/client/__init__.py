@@ -1,0 +1,1 @@
+"""The public calls: thin, on top of the actors, the runtime and the store."""

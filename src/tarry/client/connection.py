@@ -1,0 +1,131 @@
+"""Open clients, and which of them a module-level call uses."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+
+from tarry.actors.token import Tokens
+from tarry.codec import wire
+from tarry.commands import Call
+from tarry.errors import ContextError, NondeterminismError
+from tarry.runtime import sites
+from tarry.runtime.current import machine_or_none
+from tarry.runtime.loop import Dropped
+from tarry.store.backend import Backend, Location, backend_for
+from tarry.store.store import Store
+
+if TYPE_CHECKING:
+    from tarry.actors.host import Host
+    from tarry.client.worker import Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+entered: ContextVar[tuple["Client", ...]] = ContextVar("tarry.clients", default=())
+_open: list["Client"] = []
+os.register_at_fork(after_in_child=_open.clear)
+
+
+class Client:
+    """An open store. While it is open, calls such as `tarry.start()` use it."""
+
+    # A test environment's worker. While there is one, every client that opens joins it.
+    stand_in: "Worker | None" = None
+
+    def __init__(self, store: Location | None = None, *, create: bool = True) -> None:
+        self._location = store
+        self._create = create
+        self._joined: Client | None = None
+        self.store: Store
+        self.tokens: Tokens
+        self.host: Host | None = None
+
+    def _backend(self) -> Backend:
+        return backend_for(self._location)
+
+    async def __aenter__(self) -> Self:
+        if self in _open:
+            raise ContextError("This client is already open.")
+        self._joined = Client.stand_in
+        if self._joined is None:
+            self.store = Store(self._backend())
+            await self.store.open(create=self._create)
+            self.tokens = Tokens(self.store)
+            _open.append(self)
+            entered.set((*entered.get(), self))
+        else:
+            joined = self._joined
+            self.store, self.tokens, self.host = joined.store, joined.tokens, joined.host
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        if self in _open:
+            _open.remove(self)
+            entered.set(tuple(client for client in entered.get() if client is not self))
+            await asyncio.shield(self.store.close())
+
+    def run(self, work: Coroutine[Any, Any, T]) -> "Coroutine[Any, Any, T] | asyncio.Future[T]":
+        """Runs `work` on the store's loop, which another thread's caller does not share."""
+        if asyncio.get_running_loop() is self.store.loop:
+            return work
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.store.loop))
+
+    async def waiting_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits something that may need time to pass. A test environment skips that time."""
+        return await work
+
+
+def connect(store: Location | None = None) -> Client:
+    """A client, for a process that only starts and resumes. Use it in `async with`."""
+    return Client(store)
+
+
+def current() -> Client:
+    if machine := machine_or_none():
+        if machine.loop.closed:
+            raise Dropped
+        raise NondeterminismError(
+            f"The workflow reads the store at {sites.caller()}, which would not replay alike. "
+            "Do that in a step."
+        )
+    if Client.stand_in is not None:
+        return Client.stand_in
+    for client in reversed(entered.get()):
+        if client in _open:
+            return client
+    if not _open:
+        raise ContextError(
+            "No tarry client is open. Use `async with tarry.connect(store):` or "
+            "`async with tarry.Worker(wf, store):`, or tarry.connect_sync(store) in blocking code."
+        )
+    if len({client.store.backend.name for client in _open}) > 1:
+        raise ContextError(
+            "Clients of several stores are open, and this call is inside none of them. "
+            "Make it within the `async with` of the one that you mean."
+        )
+    return _open[-1]
+
+
+def now() -> int:
+    machine = machine_or_none()
+    return time.time_ns() // 1000 if machine else current().store.clock.now()
+
+
+async def on_client(
+    work: Callable[Concatenate[Client, P], Coroutine[Any, Any, T]],
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> T:
+    client = current()
+    return await client.run(work(client, *args, **kwargs))
+
+
+async def perform(call: Call[T], **compared: Any) -> T:
+    """Makes a call: durably from a workflow, where replay checks `compared`, or else at once."""
+    if machine := machine_or_none():
+        return await machine.call(call, wire.pack(compared))
+    client = current()
+    return await client.run(client.store.call(call))

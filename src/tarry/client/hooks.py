@@ -1,0 +1,178 @@
+"""Payload classes, and the hook that a workflow holds."""
+
+from collections.abc import Generator
+from typing import Any, Generic, Self, TypeVar, overload
+
+from tarry import durations, limits
+from tarry.client import connection, sending
+from tarry.client.messages import ResumeMessage
+from tarry.client.runs import Run, start_request
+from tarry.client.sending import Hook
+from tarry.codec import shapes, wire
+from tarry.codec.typed import codec_for
+from tarry.commands import Send
+from tarry.durations import Duration
+from tarry.errors import HookDisposedError, UsageError
+from tarry.runtime.current import machine_for
+from tarry.runtime.definitions import BoundWorkflow
+from tarry.runtime.hooks import HookRecord
+
+T = TypeVar("T")
+
+
+class HookEvent(Generic[T]):
+    """A hook, as its workflow holds it. Await it for one payload, or iterate for many."""
+
+    def __init__(self, record: HookRecord) -> None:
+        self._record = record
+
+    @property
+    def token(self) -> str:
+        return self._record.token
+
+    def __hash__(self) -> int:
+        return self._record.rank
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._record.take().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        try:
+            return await self._record.take()  # type: ignore[no-any-return]
+        except HookDisposedError:
+            raise StopAsyncIteration from None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._record.dispose()
+
+    def dispose(self) -> None:
+        """Frees the token, and takes no more payloads."""
+        self._record.dispose()
+
+    async def close(self) -> list[T]:
+        """Disposes, and returns the payloads that were accepted and not yet taken."""
+        return await self._record.close()
+
+    async def get_conflict(self) -> Run[Any] | None:
+        """Waits until the claim is decided. Returns the run that has the token, if another does."""
+        owner = await self._record.conflict()
+        return None if owner is None else Run(owner)
+
+    def reply(self, payload: T, value: Any) -> None:
+        """Answers the `ask()` that sent this payload. It does nothing if nobody asked."""
+        self._record.machine.reply(self._record, payload, wire.encode(value, "the reply")[0])
+
+
+def create_hook(
+    payload_type: type,
+    token: str | None = None,
+    metadata: Any = None,
+    retain: Duration | None = None,
+    webhook: bytes | None = None,
+) -> HookRecord:
+    return machine_for(f"{payload_type.__name__}.wait()").create_hook(
+        None if token is None else limits.check_name("token", token),
+        codec_for(payload_type),
+        None if metadata is None else wire.encode(metadata, "metadata")[0],
+        shapes.shape_of(payload_type),
+        None if retain is None else durations.parse(retain),
+        webhook,
+    )
+
+
+class BaseHook:
+    """The base of a payload class, which is also a dataclass or a pydantic model."""
+
+    __slots__ = ()
+
+    @classmethod
+    def wait(
+        cls, token: str | None = None, metadata: Any = None, retain: Duration | None = None
+    ) -> HookEvent[Self]:
+        """Registers a hook, in a workflow. Without a token, an unguessable one is made."""
+        _check_class(cls)
+        return HookEvent(create_hook(cls, token, metadata, retain))
+
+    async def resume(
+        self, token_or_hook: str | Hook, resume_id: str | None = None, wait: Duration | None = None
+    ) -> Hook:
+        """Delivers this payload, and returns once it is durable."""
+        return await sending.resume(_request(self, token_or_hook, resume_id), wait)
+
+    async def message(
+        self, token_or_hook: str | Hook, resume_id: str | None = None
+    ) -> ResumeMessage:
+        """This as a message for `tarry.deliver()`, bound to today's hook. Writes nothing."""
+        send = _request(self, token_or_hook, resume_id)
+        hook_id = send.hook_id or (await sending.get_hook_by_token(send.token)).hook_id
+        return ResumeMessage(
+            send.token, hook_id, send.resume_id, send.made_at, send.shape, send.payload, send.trace
+        )
+
+    async def post(
+        self,
+        token: str,
+        resume_id: str | None = None,
+        ttl: Duration = "7 days",
+        start: BoundWorkflow[Any] | None = None,
+    ) -> Run[Any] | None:
+        """Delivers this payload, or keeps it for the next hook. Returns the token's owner."""
+        send = _request(self, limits.check_name("token", token), resume_id)
+        send.keep = durations.parse(ttl)
+        if start is not None:
+            if not isinstance(start, BoundWorkflow):
+                raise UsageError("start= takes a workflow with its arguments: flow.bind(...).")
+            send.start = start_request(start.workflow, start.args, start.kwargs)
+        owner = await sending.send(send)
+        if owner is None:
+            return None
+        return Run(owner.run_id, start.workflow.signature.result) if start else Run(owner.run_id)
+
+    @overload
+    async def ask(
+        self,
+        token: str | Hook,
+        timeout: Duration | None = None,
+        resume_id: str | None = None,
+        *,
+        type: type[T],
+    ) -> T: ...
+    @overload
+    async def ask(
+        self,
+        token: str | Hook,
+        timeout: Duration | None = None,
+        resume_id: str | None = None,
+        type: Any = None,
+    ) -> Any: ...
+    async def ask(
+        self,
+        token: str | Hook,
+        timeout: Duration | None = None,
+        resume_id: str | None = None,
+        type: Any = None,
+    ) -> Any:
+        """Delivers this payload, and waits for the workflow's `hook.reply()`."""
+        send = _request(self, token, resume_id)
+        limit = None if timeout is None else durations.parse(timeout)
+        client = connection.current()
+        answer = await client.run(sending.ask(client, send, limit))
+        return codec_for(type).decode(answer, "the reply")
+
+
+def _check_class(cls: type) -> None:
+    if not (hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__pydantic_fields__")):
+        raise UsageError(f"{cls.__name__} must also be a @dataclass or a pydantic model.")
+
+
+def _request(payload: BaseHook, target: str | Hook, resume_id: str | None) -> Send:
+    cls: type = type(payload)
+    _check_class(cls)
+    data = codec_for(cls).encode(payload, cls.__name__)
+    return sending.request(target, data, shapes.shape_of(cls), resume_id)

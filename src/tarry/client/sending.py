@@ -1,0 +1,143 @@
+"""Sending a payload to a token: the one routine behind resume, deliver, post and ask."""
+
+import asyncio
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from tarry import durations, ids, limits
+from tarry.client import connection
+from tarry.client.connection import Client, on_client, perform
+from tarry.client.messages import ResumeMessage
+from tarry.clock import SECOND, to_datetime
+from tarry.codec import wire
+from tarry.commands import HookInfo, Send
+from tarry.durations import Duration, Span
+from tarry.errors import HookDisposedError, HookNotFoundError
+from tarry.runtime.current import machine_or_none
+from tarry.store import channels, reading
+
+_FIRST_PAUSE = SECOND // 20
+_LONGEST_PAUSE = 60 * SECOND
+
+
+@dataclass(frozen=True)
+class Hook:
+    token: str = field(repr=False)
+    hook_id: str
+    run_id: str
+    created_at: datetime
+    metadata: Any = None
+
+    @classmethod
+    def of(cls, info: HookInfo) -> "Hook":
+        metadata = None if info.metadata is None else wire.decode_leniently(info.metadata)
+        return cls(info.token, info.hook_id, info.run_id, to_datetime(info.created_at), metadata)
+
+
+def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | None) -> Send:
+    token = limits.check_name("token", target.token if isinstance(target, Hook) else target)
+    now = connection.now()
+    if resume_id is None:
+        send = Send(
+            token, ids.new_id(now), payload, wire.digest(payload), now // 1000 * 1000, shape
+        )
+        send.id_is_new = True
+    else:
+        resume_id = limits.check_name("resume id", resume_id)
+        made_at = ids.time_in(resume_id) or now
+        send = Send(token, resume_id, payload, wire.digest(payload), made_at, shape)
+    send.hook_id = target.hook_id if isinstance(target, Hook) else None
+    return send
+
+
+async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
+    span = None if wait is None or request.hook_id else durations.parse(wait)
+    if machine_or_none():
+        return await _send_durably(request, span)
+    client = connection.current()
+    sending = _send(client, request, span.seconds(client.store.clock.now()) if span else 0)
+    return await client.run(sending)
+
+
+async def _send(client: Client, request: Send, wait_seconds: float) -> HookInfo | None:
+    if request.start is not None and client.host is not None:
+        client.host.offer(request.start)
+    return await client.tokens.receive(request, wait_seconds)
+
+
+async def _send_durably(request: Send, wait: Span | None) -> HookInfo | None:
+    machine = machine_or_none()
+    assert machine is not None
+    deadline, pause = wait.deadline(machine.now) if wait else 0, _FIRST_PAUSE
+    resume_id = None if request.id_is_new else request.resume_id
+    while True:
+        try:
+            return await perform(
+                request, token=request.token, resume_id=resume_id, payload=request.digest.hex()
+            )
+        except HookNotFoundError:
+            if machine.now >= deadline:
+                raise
+        await machine.sleep(Span(min(pause, deadline - machine.now)), machine.site())
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+async def resume(request: Send, wait: Duration | None = None) -> Hook:
+    info = await send(request, wait)
+    if info is None or not info.hook_id:  # the same id was posted, and is still held
+        raise HookNotFoundError(request.token)
+    return Hook.of(info)
+
+
+async def deliver(message: ResumeMessage | bytes) -> Hook:
+    """Resumes the hook that a message was made for. It is safe to repeat."""
+    if not isinstance(message, ResumeMessage):
+        message = ResumeMessage.from_bytes(message)
+    digest = wire.digest(message.payload)
+    carried = Send(
+        message.token, message.resume_id, message.payload, digest, message.made_at, message.shape
+    )
+    carried.hook_id, carried.trace = message.hook_id, message.trace
+    return await resume(carried)
+
+
+async def get_hook_by_token(token: str, wait: Duration | None = None) -> Hook:
+    """The live hook that holds the token, waiting up to `wait` for there to be one."""
+    span = durations.parse(0 if wait is None else wait)
+    return await on_client(_live_hook, limits.check_name("token", token), span)
+
+
+async def _live_hook(client: Client, token: str, wait: Span) -> Hook:
+    store = client.store
+    give_up_at = store.loop.time() + wait.seconds(store.clock.now())
+    with store.switchboard.watch(channels.token(token)) as watch:
+        while not ((row := await reading.token(store, token)) and row.live):
+            if (left := give_up_at - store.loop.time()) <= 0:
+                raise HookNotFoundError(token, "ended" if row and row.hook_id else "unknown")
+            await watch.wait(left)
+    return Hook.of(row.info())
+
+
+async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
+    """Sends the request and waits for the workflow's reply."""
+    store, token, resume_id = client.store, request.token, request.resume_id
+    seconds = None if timeout is None else timeout.seconds(store.clock.now())
+    request.asks = True
+    with store.switchboard.watch(channels.answer(token, resume_id)) as watch:
+        hook = await client.tokens.receive(request)
+        if hook is None or not hook.hook_id:
+            raise HookNotFoundError(token)
+        watch.also(channels.token(token), hook.run_id)
+        async with asyncio.timeout(seconds):
+            if request.id_is_new and client.host and hook.run_id in client.host.residents.by_id:
+                await watch.wait()  # it is running right here, so there is nothing to read yet
+            while not isinstance(watch.value, bytes):
+                rows = await store.read("answer", token=token, resume_id=resume_id)
+                answer, may_come = rows[0] if rows else (None, False)
+                if answer is not None:
+                    return bytes(answer)
+                if not may_come:
+                    raise HookDisposedError(token)
+                await watch.wait()
+        return watch.value
