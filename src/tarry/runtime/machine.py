@@ -303,6 +303,16 @@ class Machine:
     def patched(self, name: str) -> bool:
         return self.patches.setdefault(limits.check_name("patch name", name), not self.replaying)
 
+    def pinned(self, name: str, today: str) -> str:
+        """A setting as it was when the run first came this way. Each change is kept as a patch."""
+        entries = (patch.split("\0") for patch in self.patches if patch.startswith(f"{name}\0"))
+        earlier = [entry[-1] for entry in entries if int(entry[1]) <= self._issued]
+        if earlier and (self.replaying or earlier[-1] == today):
+            return earlier[-1]
+        if not self.replaying:
+            self.patches[f"{name}\0{self._issued}\0{len(self.patches)}\0{today}"] = True
+        return today
+
     def generator(self, purpose: str) -> random.Random:
         if purpose not in self._generators:
             self._generators[purpose] = random.Random(purpose.encode() + self.created.seed)
