@@ -1,5 +1,8 @@
 """Durable workflows for Python, built around hooks."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tarry.client.blocking import SyncClient, connect_sync
 from tarry.client.connection import Client, connect
 from tarry.client.hooks import BaseHook, HookEvent
@@ -122,3 +125,13 @@ __all__ = [
     "time_ns",
     "uuid4",
 ]
+
+if TYPE_CHECKING:
+    from tarry import testing as testing
+    from tarry import web as web
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("testing", "web"):
+            return import_module(f"tarry.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
