@@ -1,9 +1,11 @@
 """Finding runs, newest first, by way of whichever index narrows them most."""
 
 import json
+import sys
 from collections.abc import AsyncIterator
 from typing import Any, get_args
 
+from tarry import limits
 from tarry.events import RunStatus
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
@@ -11,6 +13,11 @@ from tarry.store.store import Store
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
 _PAGE = 1000
 _SAMPLE = 2000
+
+
+def prefix_range(prefix: str) -> tuple[str, str]:
+    """The least and the greatest name that start so."""
+    return prefix, prefix + chr(sys.maxunicode) * (limits.NAME_BYTES // 4)
 
 
 async def workflows_with(store: Store, status: RunStatus) -> list[str]:

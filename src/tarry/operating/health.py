@@ -1,0 +1,88 @@
+"""The store's workers, and the work that waits for them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from tarry.clock import to_datetime
+from tarry.events import RunStatus
+from tarry.operating.runs import UNFINISHED
+from tarry.store import listing, reading
+from tarry.store.rows import WorkerRow
+from tarry.store.store import Store
+
+COUNT_LIMIT = 10_000  # counting stops here, so that the answer is quick in a store of any size
+
+
+class WorkerView(Struct):
+    worker_id: str
+    state: Literal["live", "draining", "dead"]
+    host: str
+    pid: int
+    started_at: datetime
+    lease_until: datetime
+    release: str
+    resume_version: int
+    workflows: list[str]
+    runs: int  # that it holds
+
+
+class Backlog(Struct):
+    workflow: str
+    unfinished: int
+    due: int  # runs that have something to do, and no worker yet
+    oldest_due: datetime | None
+    workers: int  # live ones that have this workflow; with none, its runs cannot go on
+
+
+class StoreHealth(Struct):
+    healthy: bool  # every unfinished run has a live worker that can take it
+    store: str
+    at: datetime
+    count_limit: int  # a count that equals this means "at least"
+    workers: list[WorkerView]
+    runs: dict[RunStatus, int]
+    backlog: list[Backlog]
+    stranded: list[str]  # workflows with unfinished runs and no live worker
+
+
+async def health(store: Store) -> StoreHealth:
+    now = store.clock.now()
+    workers = [await _worker(store, row, now) for row in await reading.workers(store)]
+    names = {name for status in UNFINISHED for name in await listing.workflows_with(store, status)}
+    backlog = [await _backlog(store, name, workers, now) for name in sorted(names)]
+    stranded = [each.workflow for each in backlog if each.unfinished and not each.workers]
+    runs = {status: await count(store, status) for status in listing.STATUSES}
+    name, at = store.backend.name, to_datetime(now)
+    return StoreHealth(not stranded, name, at, COUNT_LIMIT, workers, runs, backlog, stranded)
+
+
+async def count(store: Store, status: RunStatus, limit: int | None = None) -> int:
+    ((found,),) = await store.read("count_with_status", status=status, limit=limit or COUNT_LIMIT)
+    return int(found)
+
+
+async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
+    is_gone = row.id != store.id and store.backend.doorbell.is_gone(row.id)
+    ((runs,),) = await store.read("count_owned", worker=row.id, limit=COUNT_LIMIT)
+    return WorkerView(
+        row.id,
+        "dead" if is_gone or row.lease_until <= now else "draining" if row.draining else "live",
+        row.host,
+        row.pid,
+        to_datetime(row.started_at),
+        to_datetime(row.lease_until),
+        row.release,
+        row.protocol,
+        row.workflow_names(),
+        runs,
+    )
+
+
+async def _backlog(store: Store, workflow: str, workers: list[WorkerView], now: int) -> Backlog:
+    ((unfinished, due, oldest),) = await store.read(
+        "backlog_of_workflow", workflow=workflow, now=now, limit=COUNT_LIMIT
+    )
+    able = sum(each.state == "live" and workflow in each.workflows for each in workers)
+    return Backlog(workflow, unfinished, due, None if oldest is None else to_datetime(oldest), able)

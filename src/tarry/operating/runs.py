@@ -1,0 +1,116 @@
+"""Finding a run, and summing it up."""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from tarry import events, limits
+from tarry.clock import to_datetime
+from tarry.errors import ErrorCode, RunNotFoundError, UsageError
+from tarry.operating import timeline, waits
+from tarry.operating.values import display, display_failure
+from tarry.store import listing, reading
+from tarry.store.rows import RunRow, TokenRow
+from tarry.store.store import Store
+
+UNFINISHED: tuple[events.RunStatus, ...] = ("pending", "running")
+LISTED = 100  # of a run's hooks, children and inbox
+_TAIL_EVENTS = 4096
+_TAIL_BYTES = 8 * 2**20
+_CANDIDATES = 4
+
+
+class RunView(Struct):
+    run_id: str
+    workflow: str
+    status: events.RunStatus
+    created_at: datetime
+    ended_at: datetime | None
+    error_code: ErrorCode | None
+    attributes: dict[str, str]
+    key: str | None
+    parent_run_id: str | None
+    worker_id: str | None  # of the worker that has it in memory
+    event_count: int
+
+    @classmethod
+    def of(cls, run: RunRow) -> "RunView":
+        extras = run.extras()
+        return cls(
+            run.id,
+            run.workflow,
+            run.status,
+            to_datetime(run.created_at),
+            None if run.ended_at is None else to_datetime(run.ended_at),
+            run.error_code,
+            extras.attributes,
+            extras.key[0] if extras.key else None,
+            run.parent,
+            run.owner,
+            run.length,
+        )
+
+
+class Summary(Struct):
+    run: RunView
+    arguments: Any
+    result: Any
+    error: dict[str, Any] | None  # type, message and traceback
+    cancel_reason: str | None
+    waiting_for: list[waits.Wait]
+    looked_from: int  # steps, timers and awaited runs that began before this event are not listed
+    inbox: list[timeline.EventView]  # the first of what is accepted and not yet in the log
+    inbox_count: int
+    untaken: int  # payloads in the log that the body has not taken
+    children: list[RunView]
+
+
+async def find(store: Store, prefix: str) -> RunRow:
+    """The one run whose id starts so, in either case."""
+    prefix = limits.check_name("run id", prefix.strip())
+    first, last = listing.prefix_range(prefix.upper())
+    found = await store.read("run_ids_between", first=first, last=last, limit=_CANDIDATES + 1)
+    if not found:
+        raise RunNotFoundError(prefix)
+    if len(found) > 1:
+        some = ", ".join(run_id for (run_id,) in found[:_CANDIDATES])
+        more = " and more" if len(found) > _CANDIDATES else ""
+        raise UsageError(f"Several runs start with {prefix!r}: {some}{more}.")
+    return await reading.run(store, found[0][0])
+
+
+async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
+    """With `brief`, long arguments and results are cut short."""
+    is_over = run.ended_at is not None
+    window = 1 if is_over else max(1, min(_TAIL_EVENTS, _TAIL_BYTES * run.length // run.size))
+    tail = await timeline.read(store, run, None, window)
+    created = tail[0] if tail[0].seq == 0 else (await timeline.read(store, run, 0, 1))[0]
+    hooks = await store.read("live_tokens_of_run", run_id=run.id, limit=LISTED)
+    children = await store.read("children_of_run", run_id=run.id, limit=LISTED)
+    inbox_count = run.mail_end - run.mail_taken
+    fitting = max(1, min(LISTED, _TAIL_BYTES * inbox_count // max(1, run.mail_bytes)))
+    mail = await store.read("mail_of_run", run_id=run.id, limit=fitting)
+    ending = tail[-1] if isinstance(tail[-1], events.RunEnded) else None
+    failure = getattr(ending, "failure", None)
+    return Summary(
+        RunView.of(run),
+        display(getattr(created, "arguments", None), brief=brief),
+        display(getattr(ending, "result", None), brief=brief),
+        failure and display_failure(failure),
+        getattr(ending or run.extras().cancel, "reason", None),
+        waits.waits(run, tail, [TokenRow(*values) for values in hooks], store.clock.now()),
+        0 if is_over else tail[0].seq,
+        [timeline.describe(events.decode_event(data)) for (data,) in mail],
+        inbox_count,
+        run.buffered if ending is None else ending.untaken,
+        [RunView.of(RunRow(*values)) for values in children],
+    )
+
+
+async def diverged(store: Store) -> AsyncIterator[RunRow]:
+    """The runs that failed because the code no longer matched their logs, newest first."""
+    async for run in listing.runs(store, statuses=("failed",)):
+        if run.error_code == "REPLAY_DIVERGENCE":
+            yield run

@@ -1,0 +1,70 @@
+"""What a run is waiting for, worked out from its row and the end of its log. No I/O."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from tarry import events
+from tarry.clock import to_datetime
+from tarry.codec import wire
+from tarry.commands import AwaitRun
+from tarry.store.rows import RunRow, TokenRow
+
+Kind = Literal["worker", "start", "cancel", "hook", "step", "retry", "run", "timer"]
+
+
+class Wait(Struct):
+    kind: Kind
+    subject: str | None = None  # the token, the step or the other run
+    since: datetime | None = None
+    until: datetime | None = None
+    # False for a timer that the body may have cancelled, which no event records.
+    certain: bool = True
+
+
+def waits(run: RunRow, tail: list[events.AnyEvent], hooks: list[TokenRow], now: int) -> list[Wait]:
+    if run.ended_at is not None:
+        return []
+    found = []
+    if run.wake_at is not None and run.wake_at <= now:
+        found.append(Wait("worker", run.workflow, to_datetime(run.wake_at)))
+    elif run.wake_at is not None and run.status == "pending":
+        return [Wait("start", until=to_datetime(run.wake_at))]
+    if (cancel := run.extras().cancel) is not None:
+        found.append(Wait("cancel", cancel.reason, cancel.at))
+    found += [Wait("hook", row.token, to_datetime(row.created_at)) for row in hooks]
+    found += [wait for event in _unanswered(tail) if (wait := _wait_for(event, run, now))]
+    if run.wake_at is not None and run.wake_at > now:  # the run's time limit, or an old timer
+        wakes_at = to_datetime(run.wake_at)
+        if all(wait.until != wakes_at for wait in found):
+            found.append(Wait("timer", until=wakes_at))
+    return found
+
+
+def _unanswered(tail: list[events.AnyEvent]) -> list[events.OperationEvent]:
+    """The last event of each operation."""
+    latest = {event.op: event for event in tail if isinstance(event, events.OperationEvent)}
+    return list(latest.values())
+
+
+def _wait_for(event: events.OperationEvent, run: RunRow, now: int) -> Wait | None:
+    match event:
+        case events.StepStarted():
+            return Wait("step", event.name, event.at)
+        case events.StepRetrying():
+            return Wait("retry", event.name, event.at, to_datetime(event.retry_at))
+        case events.CallMade(name=AwaitRun.logged_as, failure=None):
+            return Wait("run", wire.decode_for_display(event.arguments)["run_id"], event.at)
+        case events.WaitCreated() if _may_be_live(event.deadline, run, now):
+            certain = event.deadline == run.wake_at
+            return Wait("timer", None, event.at, to_datetime(event.deadline), certain)
+        case _:
+            return None
+
+
+def _may_be_live(deadline: int, run: RunRow, now: int) -> bool:
+    if run.owner is not None:
+        return deadline > now
+    # A run that no worker has in memory wakes for the first of its live timers, at the latest.
+    return run.wake_at is not None and deadline >= run.wake_at

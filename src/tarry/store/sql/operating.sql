@@ -1,0 +1,60 @@
+-- What operators read. Each query walks one range of an index, and stops at a limit.
+
+-- name: run_ids_between
+SELECT id FROM tarry.runs WHERE id >= :first AND id <= :last ORDER BY id LIMIT :limit;
+
+-- name: children_of_run
+SELECT * FROM tarry.runs WHERE parent = :run_id LIMIT :limit;
+
+-- name: live_tokens_of_run
+SELECT * FROM tarry.tokens WHERE run_id = :run_id AND live = 1 LIMIT :limit;
+
+-- name: mail_of_run
+SELECT event FROM tarry.mail WHERE run_id = :run_id ORDER BY seq LIMIT :limit;
+
+-- name: tokens_in_use.sqlite
+-- The first bracket is the index's own condition. The second leaves out retentions that are over.
+SELECT * FROM tarry.tokens INDEXED BY tokens_in_use
+WHERE (live = 1 OR retain_until IS NOT NULL OR reserved_for IS NOT NULL OR held_bytes > 0)
+  AND (live = 1 OR retain_until > :now OR reserved_for IS NOT NULL OR held_bytes > 0)
+  AND token >= :first AND token <= :last
+ORDER BY token LIMIT :limit;
+
+-- name: tokens_in_use.postgres
+SELECT * FROM tarry.tokens
+WHERE (live = 1 OR retain_until IS NOT NULL OR reserved_for IS NOT NULL OR held_bytes > 0)
+  AND (live = 1 OR retain_until > :now OR reserved_for IS NOT NULL OR held_bytes > 0)
+  AND token >= :first AND token <= :last
+ORDER BY token LIMIT :limit;
+
+-- name: past_hooks_of_token
+SELECT * FROM tarry.past_hooks WHERE token = :token ORDER BY created_at DESC LIMIT :limit;
+
+-- name: held_of_token
+SELECT * FROM tarry.held WHERE token = :token ORDER BY seq LIMIT :limit;
+
+-- name: shape
+SELECT json_schema FROM tarry.shapes WHERE id = :id;
+
+-- name: count_with_status
+SELECT count(*) FROM (SELECT 1 FROM tarry.runs WHERE status = :status LIMIT :limit) AS sample;
+
+-- name: backlog_of_workflow
+SELECT
+    (SELECT count(*) FROM (
+        SELECT 1 FROM tarry.runs
+        WHERE status IN ('pending', 'running') AND workflow = :workflow LIMIT :limit
+    ) AS unfinished),
+    (SELECT count(*) FROM (
+        SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
+    ) AS due),
+    (SELECT min(wake_at) FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now);
+
+-- name: count_owned
+SELECT count(*) FROM (SELECT 1 FROM tarry.runs WHERE owner = :worker LIMIT :limit) AS sample;
+
+-- name: oldest_runs
+SELECT created_at, id, ended_at, length FROM tarry.runs
+WHERE status = :status AND workflow = :workflow AND created_at <= :before
+  AND created_at >= :after AND (created_at > :after OR id > :after_id)
+ORDER BY created_at, id LIMIT :limit;
