@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tarry.client.blocking import SyncClient, connect_sync
 from tarry.client.connection import Client, connect
 from tarry.client.hooks import BaseHook, HookEvent
+from tarry.client.http import WebhookRequest, WebhookResponse
 from tarry.client.messages import ResumeMessage
 from tarry.client.runs import (
     Run,
@@ -18,6 +19,7 @@ from tarry.client.runs import (
 )
 from tarry.client.sending import Hook, deliver, get_hook_by_token
 from tarry.client.streams import StreamInfo, WorkflowWritable, get_writable, read_stream
+from tarry.client.webhook import Webhook, set_webhook_url, webhook
 from tarry.client.worker import Health, Worker
 from tarry.codec.custom import register_serializable, serializable
 from tarry.durations import Duration
@@ -94,6 +96,9 @@ __all__ = [
     "TarryError",
     "TypeValidationError",
     "UsageError",
+    "Webhook",
+    "WebhookRequest",
+    "WebhookResponse",
     "Worker",
     "Workflow",
     "WorkflowInfo",
@@ -120,10 +125,12 @@ __all__ = [
     "remove_attributes",
     "serializable",
     "set_attributes",
+    "set_webhook_url",
     "sleep",
     "start",
     "time_ns",
     "uuid4",
+    "webhook",
 ]
 
 if TYPE_CHECKING:

@@ -5,6 +5,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tarry.errors import TarryError
+from tarry.web.webhook_app import serve_webhooks, webhooks
+
+__all__ = ["serve_webhooks", "webhooks"]
 
 
 class MissingExtraError(TarryError, ImportError):
