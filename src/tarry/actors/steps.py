@@ -47,6 +47,8 @@ class Steps:
 
     def adopt(self, machine: Machine) -> None:
         """Matches the attempts in hand to a machine that has just replayed the log."""
+        if not (machine.operations or self.attempts or self._ready):
+            return
         earlier, self.attempts, self._reserved, self._delayed = self.attempts, {}, [], []
         self.finished.clear()
         for queue in self._ready.values():
@@ -76,6 +78,8 @@ class Steps:
 
     def review(self, machine: Machine, now: int) -> None:
         """Takes in the steps that the body has issued or given up, and the retries now due."""
+        if not (machine.changed_steps or self._delayed):
+            return
         changed, machine.changed_steps = machine.changed_steps, []
         while self._delayed and self._delayed[0][0] <= now:
             if type(call := machine.operations.get(heapq.heappop(self._delayed)[1])) is StepCall:
@@ -114,7 +118,8 @@ class Steps:
             while queue and queue[0].abandoned:
                 queue.popleft()
             if not queue:
-                gate.take(self._actor, 0)
+                if not gate.is_open_to(self._actor):
+                    gate.take(self._actor, 0)
                 del self._ready[gate]
             elif not starts and not held_back and gate.is_open_to(self._actor):
                 self._actor.poke()
@@ -144,7 +149,7 @@ class Steps:
                 )
                 attempt.launch(call.arguments, scope)
 
-    def abandon(self) -> None:
+    def abandon(self, *, for_good: bool = False) -> None:
         """The run has left. Running steps go on, unless cancellable, and count for nothing."""
         attempts, self.attempts = self.attempts, {}
         for gate in self._ready:
@@ -154,9 +159,13 @@ class Steps:
         for attempt in attempts.values():
             if attempt.task is None or attempt.step.cancellable:
                 attempt.stop(Stop.CANCELLED)
+        if for_good:
+            del self._actor  # no cycle is left, so the memory is free at once
 
 
 def _fitting(queue: deque[StepCall]) -> int:
+    if len(queue) == 1:
+        return 1
     count = size = 0
     for call in islice(queue, _FLUSH_STEPS):
         count += 1

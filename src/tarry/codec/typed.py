@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
+_PLAIN_BASES = (str, int, float, bytes, dict, tuple)
 
 
 class Codec:
@@ -35,11 +36,16 @@ class Codec:
         return self.adapter.validator.validate_python
 
     def encode(self, value: Any, what: str = "value") -> bytes:
+        if type(value) is self._scalar:
+            try:
+                return wire.check_size(wire.pack(value))
+            except (OverflowError, UnicodeError):
+                return wire.encode(value, what)[0]
         data, erased = wire.encode(value, what)
-        if type(value) is self._scalar or (self._unchecked and not erased):
+        if self._unchecked and not erased:
             return data
         back = self.decode(data, what)
-        if back == value and not any(_equals_plain_values(kind) for kind in erased):
+        if back == value and not any(map(_equals_plain_values, erased)):
             # Defaults fill in for what a plain dict left out, so only equal values pass here.
             return data
         settled, restored = wire.encode(back, what)
@@ -96,7 +102,7 @@ class Codec:
 
 def _equals_plain_values(kind: Any) -> bool:
     """Whether `==` would overlook the loss of this class."""
-    return not isinstance(kind, type) or issubclass(kind, str | int | float | bytes | dict | tuple)
+    return not isinstance(kind, type) or issubclass(kind, _PLAIN_BASES)
 
 
 def _same_classes(erased: list[Any], restored: list[Any]) -> bool:

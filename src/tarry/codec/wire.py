@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path, PosixPath, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -70,6 +71,7 @@ _AS_TEXT: dict[type, _Text] = {
 }
 _FROM_TEXT = {code: read for code, _, read in _AS_TEXT.values()}
 _NATIVE = frozenset({type(None), bool, float, bytes})
+_NATIVE_IF_SMALL = _NATIVE | {int}
 _JUST_STR = frozenset({str})
 
 
@@ -82,9 +84,10 @@ class _Unstorable(Exception):
 class _Flattener:
     """Turns a value into what MessagePack holds, and notes the classes that this leaves out."""
 
-    __slots__ = ("erased", "nodes")
+    __slots__ = ("_native", "erased", "nodes")
 
-    def __init__(self) -> None:
+    def __init__(self, native: frozenset[type]) -> None:
+        self._native = native  # the types that need no look
         self.erased: list[Any] = []
         self.nodes = 0
 
@@ -127,8 +130,8 @@ class _Flattener:
             if value.__pydantic_private__:
                 self.erased.append(value.__pydantic_private__)
             return self._mapping(_model_fields(value), depth + 1, ".{}")
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if hasattr(kind := type(value), "__dataclass_fields__"):
+            fields = {name: getattr(value, name) for name in _field_names(kind)}
             return self._mapping(fields, depth + 1, ".{}")
         if isinstance(value, enum.Enum):
             return self.flatten(value.value, depth + 1)
@@ -143,40 +146,45 @@ class _Flattener:
             "Convert it, or teach tarry the class with register_serializable()"
         )
 
+    def _items(self, items: Any, depth: int) -> list[Any]:
+        self._count(len(items))
+        flat, native = list(items), self._native
+        for place, item in enumerate(flat):
+            kind = type(item)
+            if not (item.isascii() if kind is str else kind in native):
+                try:
+                    flat[place] = self.flatten(item, depth)
+                except _Unstorable as error:
+                    error.path = f"[{place}]{error.path}"
+                    raise
+        return flat
+
     def _count(self, nodes: int) -> None:
         # Shared references can spell a value far larger than the memory that it takes.
         self.nodes += nodes
         if self.nodes > limits.VALUE_BYTES:
             raise _too_large(self.nodes)
 
-    def _items(self, items: Any, depth: int) -> list[Any]:
-        self._count(len(items))
-        flat: list[Any] = []
-        try:
-            for item in items:
-                if (type(item) is str and item.isascii()) or type(item) in _NATIVE:
-                    flat.append(item)
-                else:
-                    flat.append(self.flatten(item, depth))
-        except _Unstorable as error:
-            error.path = f"[{len(flat)}]{error.path}"
-            raise
-        return flat
-
     def _mapping(self, mapping: dict[Any, Any], depth: int, step: str) -> Any:
         self._count(len(mapping))
-        flat = mapping.copy()
-        try:
-            for key, item in mapping.items():
-                if not ((type(item) is str and item.isascii()) or type(item) in _NATIVE):
+        flat, native = mapping.copy(), self._native
+        for key, item in mapping.items():
+            kind = type(item)
+            if not (item.isascii() if kind is str else kind in native):
+                try:
                     flat[key] = self.flatten(item, depth)
-        except _Unstorable as error:
-            error.path = step.format(key) + error.path
-            raise
+                except _Unstorable as error:
+                    error.path = step.format(key) + error.path
+                    raise
         if _JUST_STR.issuperset(map(type, flat)):
             _checked_text("".join(flat))
             return flat
         return Ext(_PAIRS, pack(list(zip(self._items(flat, depth), flat.values(), strict=True))))
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 def _model_fields(model: Any) -> dict[str, Any]:
@@ -211,9 +219,14 @@ def check_size(data: bytes) -> bytes:
 
 def encode(value: Any, what: str = "value") -> tuple[bytes, list[Any]]:
     """The value's bytes, and the classes in it that those bytes do not name."""
-    flattener = _Flattener()
     try:
-        return check_size(pack(flattener.flatten(value, 0))), flattener.erased
+        try:
+            flattener = _Flattener(_NATIVE_IF_SMALL)
+            data = pack(flattener.flatten(value, 0))
+        except OverflowError:  # an integer past 64 bits is rare enough to be worth a second walk
+            flattener = _Flattener(_NATIVE)
+            data = pack(flattener.flatten(value, 0))
+        return check_size(data), flattener.erased
     except _Unstorable as error:
         raise SerializationError(f"{what}{error.path} {error.problem}.") from None
 

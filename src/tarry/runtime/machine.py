@@ -34,6 +34,14 @@ _EVENTS_FOR_AN_OPERATION = 2
 
 
 class Machine:
+    __slots__ = (
+        *("_applied", "_carried", "_ending", "_generators", "_issued", "_known_tokens", "_log"),
+        *("_main", "_owed", "_running_steps", "_secret", "_stored", "_timers", "buffered"),
+        *("buffered_bytes", "cancel", "changed_steps", "created", "finished", "frozen", "hooks"),
+        *("loop", "new_conflicts", "now", "operations", "patches", "position", "run_id"),
+        *("started_at", "unwritten", "workflow"),
+    )
+
     def __init__(
         self,
         workflow: Workflow[..., Any],
@@ -75,6 +83,7 @@ class Machine:
         self._issued = 0
         self._log = 0
         self._running_steps = 0
+        self.finished = False
         self._main: Task | None = None
         self._ending: events.Ending | events.RunContinued | None = None
 
@@ -89,7 +98,7 @@ class Machine:
         _HANDLERS[type(event)](self, event)
         if self.frozen and not self._running_steps:
             self._thaw()
-        elif self.loop.ready and not self.frozen and self._ending is None:
+        elif self.loop.ready and not self.frozen and not self.finished:
             self._run()
 
     def record(self, event: events.AnyEvent) -> None:
@@ -117,8 +126,8 @@ class Machine:
 
     def fire_timer(self, until: int) -> bool:
         """Fires the earliest timer, if it is due by then."""
-        due = self.next_deadline()
-        if due is None or due > until or self._ending is not None:
+        due = self.next_deadline() if self._timers or self.created.deadline else None
+        if due is None or due > until or self.finished:
             return False
         if self._timers and self._timers[0][0] == due:
             self.record(events.WaitCompleted(0, due, self._timers[0][1]))
@@ -127,10 +136,6 @@ class Machine:
         return True
 
     # Commands out.
-
-    @property
-    def started(self) -> bool:
-        return self.started_at != 0
 
     @property
     def replaying(self) -> bool:
@@ -142,9 +147,10 @@ class Machine:
             return self._ending
         return endings.cancelled(self.cancel, self._ending)
 
-    @property
-    def finished(self) -> bool:
-        return self._ending is not None
+    def new_patches(self, written: int) -> list[str] | None:
+        """All the patches that are on, if that is more than are written."""
+        patches = [name for name, is_on in self.patches.items() if is_on]
+        return patches if len(patches) != written else None
 
     def take_owed(self, now: int) -> tuple[list[commands.Command], list[events.AnyEvent]]:
         """What the log still lacks: commands for the store to decide, and new timers."""
@@ -154,9 +160,9 @@ class Machine:
             if type(owed) is HookRecord:
                 decisions.append(owed.disposal_owed())
             elif type(owed) is Timer:
-                if self._ending is None:
+                if not self.finished:
                     timers.append(events.WaitCreated(0, now, owed.op, owed.span.deadline(now)))
-            elif self._ending is None or type(owed) is not commands.MakeCall:
+            elif not self.finished or type(owed) is not commands.MakeCall:
                 decisions.append(owed)  # type: ignore[arg-type]
         self._owed.clear()
         return decisions, timers
@@ -185,7 +191,8 @@ class Machine:
         needed = self.position + _EVENTS_FOR_AN_OPERATION * (len(self.operations) + 1)
         if needed > limits.LOG_EVENTS:
             limits.check_log_length(needed)
-        self.note_failure_in_hand()
+        if sys.exception() is not None:
+            self.note_failure_in_hand()
         self._issued += 1
         return self._issued - 1
 
@@ -294,8 +301,8 @@ class Machine:
 
     async def continue_as_new(self, arguments: bytes) -> NoReturn:
         never = self.loop.new_future()
-        if self._ending is None:
-            self._ending = events.RunContinued(0, 0, 0, arguments)
+        if not self.finished:
+            self._end(events.RunContinued(0, 0, 0, arguments))
             self.loop.stopping = True
         await never
         raise Dropped
@@ -330,10 +337,10 @@ class Machine:
     def _run(self, first: Callable[[], object] | None = None) -> None:
         try:
             self.loop.run(first)
-            if self._main is not None and self._main.done() and self._ending is None:
+            if self._main is not None and self._main.done() and not self.finished:
                 self._finish(self._main)
         except NondeterminismError as error:  # it spins
-            self._ending = endings.failed(error)
+            self._end(endings.failed(error))
 
     async def _body(self) -> Any:
         try:
@@ -358,13 +365,16 @@ class Machine:
             hook.closing = False  # nobody is left to take the rest
         if error is None:
             result = self.workflow.signature.result
-            self._ending = endings.completed(value, result, self.workflow.name)
+            self._end(endings.completed(value, result, self.workflow.name))
         else:
-            self._ending = endings.failed(error)
+            self._end(endings.failed(error))
+
+    def _end(self, ending: events.Ending | events.RunContinued) -> None:
+        self._ending, self.finished = ending, True
 
     def _thaw(self) -> None:
         self.frozen = False
-        if self._main is not None and self._ending is None:
+        if self._main is not None and not self.finished:
             self._run(self._main.cancel)
 
     # One handler for each type of event.
@@ -372,14 +382,14 @@ class Machine:
     def _on_run_created(self, event: events.RunCreated) -> None:
         self.created = event
         self._log = event.log
-        salt = int.from_bytes(blake2b(event.seed, digest_size=4).digest())
+        salt = int.from_bytes(event.seed[:4])
         self.loop = Loop(self, salt)  # type: ignore[abstract]
 
     def _on_run_started(self, event: events.RunStarted) -> None:
         self.started_at = self.now
         # Never on replay: a run that began must not fail for what a later deploy added elsewhere.
         if self.position > self._stored and (problem := self.workflow.find_nondeterminism()):
-            self._ending = endings.failed(NondeterminismError(problem))
+            self._end(endings.failed(NondeterminismError(problem)))
         else:
             self._run(self._start_body)
 
@@ -448,7 +458,7 @@ class Machine:
         call.running = running
 
     def _is_awaited(self, operation: StepCall | StoreCall) -> bool:
-        return self._ending is None and not operation.future.done()
+        return not self.finished and not operation.future.done()
 
     def _raise_in(
         self, operation: StepCall | StoreCall, event: events.AnyEvent, failure: failures.Failure
@@ -530,7 +540,7 @@ class Machine:
     def _deliver(self, hook: HookRecord, event: events.HookReceived) -> None:
         if event.fits is False:
             return
-        if hook.codec is None or self._ending is not None:
+        if hook.codec is None or self.finished:
             hook.deliver(event, None)
             return
         ours_to_judge = bool(self.unwritten) and self.unwritten[-1] is event
@@ -587,7 +597,7 @@ class Machine:
         return diverged(self.run_id, event, f"{operation} at {site}")
 
     def _whereabouts(self) -> str:
-        if self._main is not None and self._ending is None:
+        if self._main is not None and not self.finished:
             return f"waits at {sites.waiting_at(self._main.get_coro())}"
         failure = getattr(self._ending, "failure", None)
         how = f"raises {failure.short_name}" if failure else "returns"

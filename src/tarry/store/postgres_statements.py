@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, get_args, get_type_hints
 
+from msgspec.structs import replace
+
 from tarry.store import sql
 from tarry.store.postgres_link import Connection
 from tarry.store.rows import UNLOCKED, Row
@@ -17,7 +19,7 @@ _Form = tuple[str, type[Row], tuple[str, ...], bool]
 
 
 async def transact(connection: Connection, work: Transaction, now: Callable[[], int]) -> Outcome:
-    attempt = work.attempt()
+    attempt = work.attempt({})
     try:
         load = next(attempt)
         while True:
@@ -25,9 +27,11 @@ async def transact(connection: Connection, work: Transaction, now: Callable[[], 
     except StopIteration as finished:
         outcome: Outcome = finished.value
     # Two writers that add the same new rows must meet them in the same order.
-    writes = sorted(outcome.writes, key=lambda w: (w.table.lock_rank, w.table.table, w[0], w[2]))
+    writes = sorted(
+        outcome.writes, key=lambda w: (w.table.lock_rank, w.table.table, w.verb, w.columns)
+    )
     for group in _in_statements(writes):
-        forms = tuple((verb, table, columns, len(rows) > 1) for verb, table, columns, rows in group)
+        forms = tuple((w.verb, w.table, w.columns, len(w.rows) > 1) for w in group)
         await connection.execute(_writing(forms), *(a for write in group for a in _arrays(write)))
     return outcome
 
@@ -36,7 +40,7 @@ def _in_statements(writes: list[Write]) -> list[list[Write]]:
     """All in one round trip, unless that would be too large."""
     if sum(_weight(write) for write in writes) < _STATEMENT_BYTES:
         return [writes] if writes else []
-    return [[write._replace(rows=[row])] for write in writes for row in write.rows]
+    return [[replace(write, rows=[row])] for write in writes for row in write.rows]
 
 
 def _weight(write: Write) -> int:

@@ -1,11 +1,12 @@
 """The rows that a transaction has loaded, and the view of them that the rules change."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import compress
-from operator import ne
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from functools import cache
+from operator import itemgetter, ne
+from typing import Any, TypeVar
 
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from tarry.events import AnyEvent
@@ -15,6 +16,7 @@ R = TypeVar("R", bound=Row)
 Values = tuple[Any, ...]
 # A table, and how its rows are looked up: by key (None), by one column, or by the query "due".
 Lookup = tuple[type[Row], str | None]
+Known = dict[type[Row], dict[Any, Values | None]]  # by table and key; None for no such row
 _NOT_LOADED: Any = object()
 
 
@@ -25,8 +27,10 @@ class Missing(Exception):
 class Loaded:
     """Rows as the backend gave them. Asking for one that is not here notes that it is wanted."""
 
-    def __init__(self) -> None:
-        self.rows: dict[type[Row], dict[Any, Values | None]] = defaultdict(dict)
+    __slots__ = ("found", "misses", "rows", "wanted")
+
+    def __init__(self, known: Known) -> None:
+        self.rows = defaultdict(dict, known)
         self.found: dict[tuple[Lookup, Any], list[Any]] = {}
         self.wanted: dict[Lookup, dict[Any, None]] = defaultdict(dict)
         self.misses = 0
@@ -66,7 +70,7 @@ class Loaded:
         self.found.update(((lookup, value), keys) for value, keys in groups.items())
 
 
-class Write(NamedTuple):
+class Write(Struct, gc=False):
     verb: str  # insert, update or delete
     table: type[Row]
     columns: tuple[str, ...]  # an update's start with the key
@@ -84,7 +88,7 @@ class Tx:
         self.last_created = last_created  # the time of the newest run that this process made
         self._loaded = loaded
         self._rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
-        self._erased: dict[tuple[type[Row], str], list[Values]] = defaultdict(list)
+        self._erased: dict[tuple[type[Row], str], list[Any]] = {}
 
     def get(self, table: type[R], key: Any) -> R | None:
         rows = self._rows[table]
@@ -136,46 +140,50 @@ class Tx:
 
     def erase(self, table: type[Row], column: str, value: Any) -> None:
         """Deletes rows without loading them."""
-        self._erased[table, column].append((value,))
+        self._erased.setdefault((table, column), []).append(value)
 
     def ring(self, channel: str, detail: str = "", value: Any = None) -> None:
         """After the commit, wakes a channel. Only listeners in this process get the value."""
         self.rings.append((channel, detail, value))
 
     def writes(self) -> list[Write]:
+        """Ends the pass. The loaded rows become what they will be once these are committed."""
         writes = [
-            Write("delete", table, (column,), values)
+            Write("delete", table, (column,), [(value,) for value in values])
             for (table, column), values in self._erased.items()
         ]
         for table, rows in self._rows.items():
-            writes += _differences(table, self._loaded.rows[table], rows)
+            _add_differences(writes, table, self._loaded.rows[table], rows)
         return writes
 
 
-def _differences(
-    table: type[Row], before: dict[Any, Values | None], after: dict[Any, Row | None]
-) -> list[Write]:
-    names, width = table.__struct_fields__, table.key_width
-    inserted, deleted, changed = [], [], []
+def _add_differences(
+    writes: list[Write], table: type[Row], before: dict[Any, Any], after: dict[Any, Row | None]
+) -> None:
+    inserted, deleted = [], []
+    # Grouped by the columns that changed, since writing a column rewrites its indexes too.
+    updated: dict[bytes, list[Values]] = {}
     for key, row in after.items():
         old = before.get(key, _NOT_LOADED)
-        if row is None:
-            if old is not None:
-                deleted.append(key if width > 1 else (key,))
+        new = before[key] = None if row is None else astuple(row)
+        if new == old:
+            continue
+        if new is None:
+            deleted.append(key if table.key_width > 1 else (key,))
         elif old is None:
-            inserted.append(astuple(row))
-        elif (new := astuple(row)) != old:
-            changed.append((old, new))
-    writes = []
+            inserted.append(new)
+        else:
+            updated.setdefault(bytes(map(ne, old, new)), []).append(new)
     if deleted:
-        writes.append(Write("delete", table, names[:width], deleted))
+        writes.append(Write("delete", table, table.__struct_fields__[: table.key_width], deleted))
     if inserted:
-        writes.append(Write("insert", table, names, inserted))
-    # Only the columns that changed, since writing one rewrites its indexes too.
-    groups: dict[tuple[bool, ...], list[Values]] = defaultdict(list)
-    for old, new in changed:
-        mask = (True,) * width + tuple(map(ne, old, new))[width:]
-        groups[mask].append(tuple(compress(new, mask)))
-    for mask, rows in groups.items():
-        writes.append(Write("update", table, tuple(compress(names, mask)), rows))
-    return writes
+        writes.append(Write("insert", table, table.__struct_fields__, inserted))
+    for changed, rows in updated.items():
+        columns, pick = _key_and_changed(table, changed)
+        writes.append(Write("update", table, columns, list(map(pick, rows))))
+
+
+@cache
+def _key_and_changed(table: type[Row], changed: bytes) -> tuple[Any, Callable[[Values], Any]]:
+    pick = itemgetter(*(i for i, differs in enumerate(changed) if differs or i < table.key_width))
+    return pick(table.__struct_fields__), pick

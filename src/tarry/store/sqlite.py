@@ -22,6 +22,7 @@ class Sqlite:
         self.clock = Clock()
         self.doorbell: Doorbell = FifoDoorbell(path)
         self._writer = SqliteThread(SqliteFile(path))
+        self._cached = sqlite_statements.RowCache()
         self._reader = SqliteThread(SqliteFile(path))
 
     def another(self) -> "Sqlite":
@@ -34,7 +35,7 @@ class Sqlite:
         def commit(file: SqliteFile) -> Outcome:
             connection = file.connection()
             with file.write_lock:
-                return sqlite_statements.transact(connection, work, self.clock.now)
+                return sqlite_statements.transact(connection, work, self.clock.now, self._cached)
 
         self._writer.post(commit, done)
 

@@ -2,34 +2,62 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator
-from functools import cache
-from itertools import chain
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import iadd
 from typing import Any
 
 from tarry.store import sql
-from tarry.store.rows import Row
-from tarry.store.snapshot import Values
+from tarry.store.rows import Row, RunRow, TokenRow, WorkerRow
+from tarry.store.snapshot import Known, Values
 from tarry.store.transaction import Load, Outcome, Transaction
 
 _MOST_ROWS = 128
+_CACHED_ROWS = 4000
 
 
-def transact(connection: sqlite3.Connection, work: Transaction, now: Callable[[], int]) -> Outcome:
-    connection.execute("BEGIN IMMEDIATE")
+class RowCache:
+    """The hot rows as this connection last left them, good until another connection commits."""
+
+    def __init__(self) -> None:
+        self._known: Known = {RunRow: {}, TokenRow: {}, WorkerRow: {}}
+        self._as_of: tuple[sqlite3.Connection, int] | None = None
+
+    def current(self, connection: sqlite3.Connection) -> Known:
+        as_of = connection, connection.execute("PRAGMA data_version").fetchone()[0]
+        for rows in self._known.values():
+            if as_of != self._as_of or len(rows) > _CACHED_ROWS:
+                rows.clear()
+        self._as_of = as_of
+        return self._known
+
+    def forget(self) -> None:
+        self._as_of = None
+
+
+def transact(
+    connection: sqlite3.Connection,
+    work: Transaction,
+    now: Callable[[], int],
+    cached: RowCache | None = None,
+) -> Outcome:
+    execute = connection.execute
+    execute("BEGIN IMMEDIATE")
     try:
-        attempt = work.attempt()
+        attempt = work.attempt(cached.current(connection) if cached else {})
         try:
             load = next(attempt)
             while True:
                 load = attempt.send(_load(connection, load, now))
         except StopIteration as finished:
             outcome: Outcome = finished.value
-        for verb, table, columns, rows in outcome.writes:
-            for count, values in _in_groups(rows):
-                connection.execute(_statement(verb, table, columns, count), values)
-        connection.execute("COMMIT")
+        for write in outcome.writes:
+            for count, values in _in_groups(write.rows):
+                execute(_statement(write.verb, write.table, write.columns, count), values)
+        execute("COMMIT")
     except BaseException:
+        if cached:
+            cached.forget()
         connection.rollback()
         raise
     return outcome
@@ -53,16 +81,20 @@ def _load(connection: sqlite3.Connection, load: Load, now: Callable[[], int]) ->
     return rows
 
 
-def _in_groups(rows: list[Values]) -> Iterator[tuple[int, Values]]:
+def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
     """Many rows to a statement, since each statement gives up the GIL and must win it back.
 
     The counts are powers of two, so that few statements need preparing.
     """
+    if len(rows) == 1:
+        return [(1, rows[0])]
+    groups: list[tuple[int, Sequence[Any]]] = []
     first = 0
     while left := len(rows) - first:
         count = min(1 << (left.bit_length() - 1), _MOST_ROWS)
-        yield count, rows[first] if count == 1 else tuple(chain(*rows[first : first + count]))
+        groups.append((count, reduce(iadd, rows[first : first + count], [])))
         first += count
+    return groups
 
 
 @cache

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from tarry.commands import Request
 from tarry.errors import StoreError, TarryError
 from tarry.store.rows import UNLOCKED, Row
 from tarry.store.rules import RULES
 from tarry.store.rules.prefetch import prefetch
-from tarry.store.snapshot import Loaded, Lookup, Missing, Tx, Values, Write
+from tarry.store.snapshot import Known, Loaded, Lookup, Missing, Tx, Values, Write
 
 
 class Load(NamedTuple):
@@ -18,7 +20,7 @@ class Load(NamedTuple):
     in_order: bool  # if not, waiting for these locks could deadlock
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct):
     answers: list[Any]  # an exception is the answer of a request that was refused
     writes: list[Write]
     tx: Tx
@@ -33,9 +35,12 @@ class Transaction:
         self._now = now
         self._locks: dict[Lookup, dict[Any, None]] = {}
 
-    def attempt(self) -> Generator[Load, list[Values], Outcome]:
-        """Yields what to load. Another attempt locks, in order, all that earlier ones needed."""
-        loaded = Loaded()
+    def attempt(self, known: Known) -> Generator[Load, list[Values], Outcome]:
+        """Yields what to load, besides the rows `known` to be current, which it keeps so.
+
+        Another attempt locks, in order, all that earlier ones needed.
+        """
+        loaded = Loaded(known)
         for lookup, wanted in self._locks.items():
             loaded.wanted[lookup].update(wanted)
         locked = -1

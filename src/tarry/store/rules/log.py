@@ -14,19 +14,19 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
         return
     for seq, event in enumerate(events, run.length):
         event.seq = seq
-    for first in range(0, len(events), ROW_EVENTS):
-        _add_row(tx, run, events[first : first + ROW_EVENTS])
+    _add_rows(tx, run, events)
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
 
 
-def _add_row(tx: Tx, run: RunRow, events: list[AnyEvent]) -> None:
-    data = pack(events)
-    if len(data) > _ROW_BYTES and len(events) > 1:
-        for event in events:
-            _add_row(tx, run, [event])
+def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> None:
+    count = len(events)
+    if count > ROW_EVENTS or (len(data := pack(events)) > _ROW_BYTES and count > 1):
+        each = ROW_EVENTS if count > ROW_EVENTS else 1
+        for first in range(0, count, each):
+            _add_rows(tx, run, events[first : first + each])
         return
-    run.length += len(events)
+    run.length += count
     run.size += len(data)
     tx.add((run.id, run.log, run.length), LogRow(run.id, run.log, run.length, data))
 
