@@ -78,11 +78,16 @@ class Attempt:
             return self._finish(self._stopped(self._stop))
         self._begun = True
         step_scope.set(scope)
-        step = self.step
+        step, host = self.step, self._host
         try:
             args, kwargs = step.signature.decode(arguments)
             try:
-                if step.is_async and step.timeout is None and not self._host.intercepts:
+                if host.telemetry is not None:
+                    with host.telemetry.step(
+                        scope.run_id, scope.trace, step.name, scope.step_id, scope.attempt
+                    ):
+                        value = await self._call(args, kwargs)
+                elif step.is_async and step.timeout is None and not host.mocks:
                     value = await step.function(*args, **kwargs)
                 else:
                     value = await self._call(args, kwargs)

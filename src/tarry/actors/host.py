@@ -46,6 +46,7 @@ class Host:
         self.tokens = tokens
         self.store = store = tokens.store
         self.id, self.loop, self.clock = store.id, store.loop, store.clock
+        self.telemetry = store.telemetry
         self.workflows = workflows
         self.settings = settings
         self.context = copy_context()  # what steps start from
@@ -66,10 +67,6 @@ class Host:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._threads: Any = None
         self._reported_at = -math.inf
-
-    @property
-    def intercepts(self) -> bool:
-        return bool(self.mocks)
 
     @property
     def room(self) -> int:
@@ -105,12 +102,16 @@ class Host:
             actor = self.residents.by_id.get(run_id) or self.residents.add(RunActor(self, run_id))
             actor.notify(news)
 
-    def prepare(self, flush: requests.Flush) -> None:
+    def prepare(self, flush: requests.Flush, trace: str | None) -> None:
+        """Adds to a body's commands what only its worker knows."""
         for command in flush.commands:
             if type(command) is commands.CreateHook and command.shape not in self._shapes:
                 self._save_shape(command.shape)
-            elif type(command) is commands.MakeCall and type(command.call) is commands.Start:
-                self.offer(command.call)
+            elif type(command) is commands.MakeCall:
+                if type(command.call) is commands.Start:
+                    self.offer(command.call)
+                if self.telemetry is not None:
+                    self.telemetry.called(command.call, flush.run_id, trace)
 
     def _save_shape(self, shape: str) -> None:
         def saved(answer: object) -> None:

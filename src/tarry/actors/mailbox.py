@@ -21,8 +21,12 @@ class Mailbox:
     def taken_upto(self) -> int:
         return self._messages[0].seq if self._messages else self._next_seq
 
+    def times_accepted(self) -> list[int]:
+        return [message.accepted_at for message in self._messages]
+
     def refill(self, inbox: Inbox) -> None:
-        self._messages = deque(inbox.messages)
+        self._messages.clear()
+        self._messages += inbox.messages
         self._next_seq = inbox.next_seq
         self.taken_bytes = 0
         if inbox.complete_at is None:

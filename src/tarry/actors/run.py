@@ -37,6 +37,12 @@ _QUEUED_LOOK_AGAIN_IN = 10 * SECOND
 
 
 class RunActor:
+    __slots__ = (
+        *("_alarm", "_applied", "_cancel", "_conflicts", "_failures", "_gone", "_mail_written"),
+        *("_mailbox", "_patches_written", "_poked", "_run", "_steps", "_wake_at", "busy", "host"),
+        *("hung", "machine", "run_id"),
+    )
+
     def __init__(self, host: "Host", run_id: str) -> None:
         self.host = host
         self.run_id = run_id
@@ -92,18 +98,24 @@ class RunActor:
             self._gone = True
             self._report_conflicts()
             self._drop_machine()
-            self._steps.abandon()
+            self._steps.abandon(for_good=True)
             self._set_alarm(None)
             self.host.residents.remove(self)
 
     # The cycle.
 
-    def _guarded(self, action: Callable[..., None], *args: Any) -> None:
+    def _guarded(self, action: Callable[[Any], None], answer: Any = None) -> None:
+        """Every step of the cycle begins here, with the store's answer if it asked for one."""
         if self._gone:
             return
-        self.host.watchdog.enter(self)
+        watchdog = self.host.watchdog
+        watchdog.enter(self)
         try:
-            action(*args)
+            if isinstance(answer, Exception):
+                self.host.report(answer)
+                self._rewind()
+            else:
+                action(answer)
         except BaseException as error:
             if self.hung:
                 self._rewind()
@@ -117,17 +129,10 @@ class RunActor:
                 self.leave()
                 raise
         finally:
-            self.host.watchdog.enter(None)
+            watchdog.enter(None)
 
     def _ask(self, request: commands.Request[Any], then: Callable[[Any], None]) -> None:
-        self.host.store.submit(request, partial(self._guarded, self._answered, then))
-
-    def _answered(self, then: Callable[[Any], None], answer: Any) -> None:
-        if isinstance(answer, Exception):
-            self.host.report(answer)
-            self._rewind()
-        else:
-            then(answer)
+        self.host.store.submit(request, partial(self._guarded, then))
 
     def _rewind(self) -> None:
         """Forgets all that is not known to be committed, and in a while starts from what is."""
@@ -136,7 +141,7 @@ class RunActor:
         self._failures += 1
         self.host.loop.call_later(pause_after(self._failures), self._guarded, self._retake)
 
-    def _retake(self) -> None:
+    def _retake(self, _: None = None) -> None:
         self._drop_machine()
         self._mailbox.is_behind = False
         self._ask(requests.Retake(self.host.id, self.run_id), self._taken)
@@ -180,7 +185,7 @@ class RunActor:
 
     def _paged(self, page: asyncio.Task[list[events.AnyEvent]]) -> None:
         if not page.cancelled():
-            self._guarded(self._answered, self._replay, page.exception() or page.result())
+            self._guarded(self._replay, page.exception() or page.result())
 
     def _apply(self, machine: Machine, stored: list[events.AnyEvent]) -> None:
         for event in stored:
@@ -188,28 +193,32 @@ class RunActor:
         if self.hung:
             raise TimeoutError
 
-    def _turn(self) -> None:
+    def _turn(self, _: None = None) -> None:
         machine = self.machine
         if machine is None:
             return self._retake()
         self._poked = False
-        now = self.host.clock.now()
-        if not machine.started:
-            machine.record(events.RunStarted(0, now))
+        if not machine.started_at:
+            machine.record(events.RunStarted(0, self.host.clock.now()))
         if self._cancel is not None and not machine.finished:
             machine.admit(self._cancel)
+        if self.host.telemetry is not None:
+            for accepted_at in self._mailbox.times_accepted():
+                self.host.telemetry.woke(self.host.clock.now() - accepted_at)
         recorded = self._mailbox.feed(machine, self._steps.finished)
-        self._apply(machine, [])
+        if self.hung:
+            raise TimeoutError
         now = self.host.clock.now()
         self._steps.review(machine, now)
-        for event, hook in machine.new_conflicts:
+        while machine.new_conflicts:
+            event, hook = machine.new_conflicts.pop(0)
             self._conflicts[hook.hook_id] = event, hook
-        machine.new_conflicts.clear()
         if flush := self._next_flush(machine, now):
             self._mailbox.is_behind = False
-            self.host.prepare(flush)
+            if flush.commands:
+                self.host.prepare(flush, machine.created.trace)
             then = partial(self._flushed, flush, recorded)
-            self.host.tokens.create_and_dispose(flush, partial(self._guarded, self._answered, then))
+            self.host.tokens.create_and_dispose(flush, partial(self._guarded, then))
         else:
             self._rest(machine)
 
@@ -219,7 +228,7 @@ class RunActor:
         decisions, starts = machine.take_owed(now)
         if not machine.finished and self._steps.are_queued:
             starts += self._steps.reserve(machine, now)
-        patches = [name for name, is_on in machine.patches.items() if is_on]
+        patches = machine.new_patches(self._patches_written) if machine.patches else None
         facts, machine.unwritten = machine.unwritten, []
         if not (
             facts
@@ -228,7 +237,7 @@ class RunActor:
             or machine.finished
             or mailbox.is_behind
             or mailbox.taken_upto != self._mail_written
-            or len(patches) != self._patches_written
+            or patches
             # Only the store can tell whether a payload came before a deadline that has passed.
             or ((deadline := machine.next_deadline()) is not None and deadline <= now)
         ):
@@ -244,7 +253,7 @@ class RunActor:
             machine.position,
             machine.buffered,
             machine.buffered_bytes,
-            patches if len(patches) != self._patches_written else None,
+            patches,
             _closing(machine) if machine.finished else None,
         )
 
@@ -254,12 +263,18 @@ class RunActor:
         recorded: list[Attempt],
         answer: requests.Flushed | requests.Stale,
     ) -> None:
+        telemetry = self.host.telemetry
         if isinstance(answer, requests.Stale):
+            if telemetry is not None and answer.cancel is None:
+                telemetry.fenced()
             self._cancel = answer.cancel
             return self._retake()
         machine = self.machine
         assert machine is not None
         self._failures = 0
+        if telemetry is not None:
+            logged = flush.facts + answer.events + ([flush.closing.ending] if flush.closing else [])
+            telemetry.flushed(self.run_id, machine.created, logged, self.host.clock.now())
         if flush.closing is not None:
             for event in answer.events:
                 if type(event) is events.HookConflict and event.hook_id in machine.hooks:
@@ -345,7 +360,7 @@ class RunActor:
                 self._fail(error, "REPLAY_DIVERGENCE")
 
         if not workers.cancelled():
-            self._guarded(self._answered, offer, workers.exception() or workers.result())
+            self._guarded(offer, workers.exception() or workers.result())
 
     def _fail(self, error: Exception, code: ErrorCode) -> None:
         assert self._run is not None

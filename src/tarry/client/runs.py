@@ -163,7 +163,10 @@ async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) 
 async def _start(client: Client, request: commands.Start) -> str:
     if client.host is not None:
         client.host.offer(request)
-    return await client.store.call(request)
+    if client.store.telemetry is None:
+        return await client.store.call(request)
+    with client.store.telemetry.starting(request):
+        return await client.store.call(request)
 
 
 @overload

@@ -63,7 +63,10 @@ async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
 async def _send(client: Client, request: Send, wait_seconds: float) -> HookInfo | None:
     if request.start is not None and client.host is not None:
         client.host.offer(request.start)
-    return await client.tokens.receive(request, wait_seconds)
+    if client.store.telemetry is None:
+        return await client.tokens.receive(request, wait_seconds)
+    with client.store.telemetry.sending(request):
+        return await client.tokens.receive(request, wait_seconds)
 
 
 async def _send_durably(request: Send, wait: Span | None) -> HookInfo | None:
@@ -125,7 +128,7 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
     seconds = None if timeout is None else timeout.seconds(store.clock.now())
     request.asks = True
     with store.switchboard.watch(channels.answer(token, resume_id)) as watch:
-        hook = await client.tokens.receive(request)
+        hook = await _send(client, request, 0)
         if hook is None or not hook.hook_id:
             raise HookNotFoundError(token)
         watch.also(channels.token(token), hook.run_id)

@@ -7,7 +7,7 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from tarry import ids, logs
+from tarry import ids, logs, telemetry
 from tarry.commands import Request
 from tarry.errors import StoreError
 from tarry.store.backend import PATIENCE_SECONDS, Backend, UnavailableError
@@ -35,7 +35,7 @@ class Store:
         self.id = ids.new_id(self.clock.now())
         self.loop = asyncio.get_running_loop()
         self.switchboard = Switchboard(backend.doorbell)
-        self.on_commit: Callable[[Outcome], None] | None = None
+        self.telemetry = telemetry.if_set_up()
         self.commits = 0
         self.closed = False
         self._queue: deque[tuple[Request[Any], Callback]] = deque()
@@ -162,8 +162,9 @@ class Store:
         logs.log_events(outcome.tx.logged)
         for event, fields in outcome.tx.warnings:
             logs.warn(event, **fields)
-        if self.on_commit is not None:
-            self.on_commit(outcome)
+        if self.telemetry is not None and outcome.writes:
+            logged = (event for _, _, events in outcome.tx.logged for event in events)
+            self.telemetry.committed(len(outcome.answers), logged)
 
     def _ring(self, rings: list[tuple[str, str, Any]]) -> None:
         elsewhere = {(channel, detail): None for channel, detail, _ in rings if channel != self.id}

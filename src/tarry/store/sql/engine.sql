@@ -22,6 +22,11 @@ SELECT
      FROM json_each(:workflows) AS w),
     (SELECT min(expires_at) FROM tarry.held);
 
+-- name: due_count
+SELECT count(*) FROM (
+    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
+) AS due;
+
 -- name: alerted
 SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
 
