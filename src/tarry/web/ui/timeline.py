@@ -1,0 +1,126 @@
+"""A stretch of a run's log as lanes: one for each step, timer, hook and call."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tarry import events
+from tarry.codec.failures import Failure
+
+Tone = Literal["running", "completed", "failed", "cancelled", "backoff", "sleep", "hook", "plain"]
+Kind = Literal["step", "timer", "hook", "run", "call"]
+
+
+@dataclass
+class Bar:
+    tone: Tone
+    title: str
+    start: int
+    end: int | None = None  # None while the log has no end for it
+    due: int | None = None
+
+
+@dataclass
+class Mark:
+    tone: Tone
+    title: str
+    time: int
+
+
+@dataclass
+class Lane:
+    kind: Kind
+    label: str
+    seq: int  # of its latest event
+    bars: list[Bar] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    began_earlier: bool = False  # than this stretch of the log
+
+    def begin(self, tone: Tone, title: str, time: int, due: int | None = None) -> None:
+        self.bars.append(Bar(tone, title, time, due=due))
+
+    def finish(self, time: int, tone: Tone | None = None, outcome: str = "") -> None:
+        if self.bars and (bar := self.bars[-1]).end is None:
+            bar.end, bar.tone = max(time, bar.start), tone or bar.tone
+            bar.title += outcome and f": {outcome}"
+
+
+def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
+    """`began` stands in for the start of whatever began before these events."""
+    found: dict[int | str, Lane] = {}
+
+    def lane(key: int | str, kind: Kind, label: str, under_way: Tone | None = None) -> Lane:
+        if key not in found:
+            found[key] = Lane(kind, label, 0, began_earlier=under_way is not None)
+            if under_way is not None:
+                found[key].begin(under_way, "began earlier", began)
+        found[key].seq = event.seq
+        return found[key]
+
+    for event in log:
+        time = event.time
+        match event:
+            case events.StepStarted():
+                step = lane(event.op, "step", event.name)
+                if step.bars and step.bars[-1].tone == "running":
+                    step.finish(time, "cancelled", "cut off")
+                step.finish(time)
+                step.begin("running", f"attempt {event.attempt}", time)
+            case events.StepRetrying():
+                step = lane(event.op, "step", event.name, "running")
+                step.finish(time, "failed" if event.failure else "cancelled", _why(event.failure))
+                step.begin("backoff", "waiting to retry", time)
+            case events.StepCompleted():
+                lane(event.op, "step", event.name, "running").finish(time, "completed", "completed")
+            case events.StepFailed():
+                step = lane(event.op, "step", event.name, "running")
+                step.finish(time, "failed", _why(event.failure))
+            case events.WaitCreated():
+                lane(event.op, "timer", "sleep or timeout").begin(
+                    "sleep", "timer", time, event.deadline
+                )
+            case events.WaitCompleted():
+                lane(event.op, "timer", "sleep or timeout", "sleep").finish(time, outcome="fired")
+            case events.HookCreated() | events.HookCarried():
+                lane(event.hook_id, "hook", event.token).begin("hook", "live", time)
+            case events.HookConflict():
+                mark = Mark("failed", f"taken by run {event.conflicting_run_id}", time)
+                lane(event.hook_id, "hook", event.token).marks.append(mark)
+            case events.HookReceived():
+                mark = Mark("hook", "payload received", time)
+                if event.skipped:
+                    mark = Mark("failed", "payload skipped", time)
+                lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
+            case events.HookReplied():
+                mark = Mark("completed", "replied", time)
+                lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
+            case events.HookDisposed():
+                lane(event.hook_id, "hook", event.token, "hook").finish(time, outcome="disposed")
+            case events.CallMade(name="run_awaited", failure=None):
+                lane(event.op, "run", "awaiting a result").begin("sleep", "awaited", time)
+            case events.CallMade():
+                mark = Mark("failed" if event.failure else "plain", event.name, time)
+                lane(event.op, "call", event.name).marks.append(mark)
+            case events.AwaitedRunEnded():
+                awaited = lane(event.op, "run", "", "sleep")
+                awaited.label = event.run_id
+                awaited.finish(time, outcome=event.ending.type)
+            case events.CancelRequested() | events.RunRetried():
+                lane(f"#{event.seq}", "run", event.type).marks.append(
+                    Mark("backoff", event.type, time)
+                )
+            case events.RunEnded():
+                for each in found.values():
+                    _end_with_the_run(each, time)
+    return list(found.values())
+
+
+def _why(failure: Failure | None) -> str:
+    return "its worker stopped" if failure is None else failure.short_name
+
+
+def _end_with_the_run(lane: Lane, time: int) -> None:
+    for bar in lane.bars[-1:]:
+        tone: Tone | None = "cancelled" if bar.tone == "running" else None
+        outcome = "did not fire" if lane.kind == "timer" else "the run ended"
+        lane.finish(min(time, bar.due or time), tone, outcome)
