@@ -1,4 +1,4 @@
-"""Runs tarry and whichever peers are installed on the same workloads, and writes a table and a chart.
+"""Runs tarry and whichever peers are installed, and writes a table and a chart.
 
     python benchmarks/compare.py [--postgres URL] [--peers-python PATH] [--out FOLDER]
 

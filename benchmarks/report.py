@@ -40,13 +40,13 @@ def chart(figures: Figures) -> str:
             colour = "#2563eb" if name.startswith("tarry") else "#9ca3af"
             parts += [
                 f'<text x="{left - 8}" y="{top}" text-anchor="end">{escape(name)}</text>',
-                f'<rect x="{left}" y="{top - 12}" width="{width:.1f}" height="15" fill="{colour}"/>',
+                f'<path d="M{left} {top - 12}h{width:.1f}v15H{left}z" fill="{colour}"/>',
                 f'<text x="{left + width + 6:.1f}" y="{top}">{number(value)}</text>',
             ]
     size = f'width="{2 * PANEL_WIDTH + 12}" height="{2 * panel_height + 6}"'
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">',
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} style="font:13px sans-serif">',
             f'<rect {size} rx="8" fill="#fff"/>',
             *parts,
             "</svg>\n",

@@ -37,6 +37,15 @@ def check_name(what: str, name: str) -> str:
     return str.__str__(name)
 
 
+def as_attributes(given: Mapping[str, str] | None) -> dict[str, str]:
+    """Attributes as a caller gives them, where None is no value."""
+    if not isinstance(given, Mapping | None):
+        raise UsageError(f"The attributes must be a mapping, not {type(given).__name__}.")
+    for key, value in (given or {}).items():
+        text_size(f"value of the attribute {key!r}", value)
+    return dict(given or {})
+
+
 def check_attributes(changes: Mapping[str, str | None], *, allow_reserved: bool = False) -> None:
     for key, value in changes.items():
         text_size("attribute key", key)

@@ -101,6 +101,7 @@ class RunActor:
             self._steps.abandon(for_good=True)
             self._set_alarm(None)
             self.host.residents.remove(self)
+            self.host.store.switchboard.notify(self.run_id, "")  # some count on it being here
 
     # The cycle.
 

@@ -47,7 +47,7 @@ class Steps:
 
     def adopt(self, machine: Machine) -> None:
         """Matches the attempts in hand to a machine that has just replayed the log."""
-        if not (machine.operations or self.attempts or self._ready):
+        if not (machine.changed_steps or self.attempts or self._ready or self._delayed):
             return
         earlier, self.attempts, self._reserved, self._delayed = self.attempts, {}, [], []
         self.finished.clear()

@@ -186,9 +186,7 @@ async def set_attributes(
     **more: str,
 ) -> None:
     """Labels the current run, from its body or from a step."""
-    changes: dict[str, str | None] = {**(attributes or {}), **more}
-    for key, value in changes.items():
-        limits.text_size(f"value of the attribute {key!r}", value)
+    changes = limits.as_attributes(attributes) | limits.as_attributes(more)
     await _change_attributes(changes, allow_reserved_attributes)
 
 
@@ -196,7 +194,7 @@ async def remove_attributes(*keys: str, allow_reserved_attributes: bool = False)
     await _change_attributes(dict.fromkeys(keys), allow_reserved_attributes)
 
 
-async def _change_attributes(changes: dict[str, str | None], allow_reserved: bool) -> None:
+async def _change_attributes(changes: Mapping[str, str | None], allow_reserved: bool) -> None:
     limits.check_attributes(changes, allow_reserved=allow_reserved)
     where = machine_or_none() or step_scope.get()
     if where is None:
@@ -246,20 +244,19 @@ async def list_runs(
         raise UsageError(f"{status!r} is no status. Use one of {', '.join(listing.STATUSES)}.")
     if limit is not None and (type(limit) is not int or limit < 0):
         raise UsageError(f"limit must be a whole number from 0, not {limit!r}.")
-    for name, value in (attributes or {}).items():
-        limits.text_size(f"value of the attribute {name!r}", value)
-    limits.check_attributes(attributes or {}, allow_reserved=True)
+    attributes = limits.as_attributes(attributes)
+    limits.check_attributes(attributes, allow_reserved=True)
     client = connection.current()
-    if isinstance(after, str):
+    if not isinstance(after, RunInfo | None):
         after = RunInfo.of(await on_client(_row, get_run(after).run_id))
-    if isinstance(workflow, str):
+    if not isinstance(workflow, Workflow | None):
         limits.text_size("workflow name", workflow)
     found = listing.runs(
         client.store,
         statuses=listing.STATUSES if status is None else (status,),
         workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
         key=key if key is None else limits.check_name("start key", key),
-        attributes=dict(attributes or {}),
+        attributes=attributes,
         limit=limit,
         before=(2**62, "") if after is None else (to_micros(after.created_at), after.run_id),
     )
