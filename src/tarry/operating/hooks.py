@@ -67,6 +67,11 @@ class TokenView(Struct):
     schema: dict[str, Any] | None  # the JSON Schema of the live hook's payloads
 
 
+class Arrival(Struct):
+    accepted: bool
+    run_id: str | None  # None while the payload is held
+
+
 def _state(row: TokenRow, now: int) -> State:
     if row.live:
         return "live"
@@ -80,7 +85,7 @@ def _state(row: TokenRow, now: int) -> State:
 async def in_use(
     store: Store, prefix: str = "", *, after: str | None = None, limit: int = 100
 ) -> list[HookView]:
-    """Tokens that are claimed or have payloads held, in order. `after` is an earlier page's last."""
+    """Tokens that are claimed or have payloads held, in order, from the one past `after`."""
     limits.text_size("prefix", prefix)
     first, last = listing.prefix_range(prefix)
     if after is not None:
@@ -98,9 +103,10 @@ async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | No
     if row is None and not past:
         return None
     row = row or TokenRow(token)
+    hooks: list[TokenRow | PastHookRow] = [row, *(PastHookRow(*values) for values in past)]
     owners = [
         Owner(each.run_id, each.hook_id, to_datetime(each.created_at), _brief(each.metadata))
-        for each in (row, *(PastHookRow(*values) for values in past))
+        for each in hooks
         if each.run_id and each.hook_id
     ]
     fitting = _HELD_BYTES * (row.held_end - row.held_first) // max(1, row.held_bytes)
@@ -111,6 +117,11 @@ async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | No
         [_held_payload(HeldRow(*values)) for values in held],
         await schema_of(store, row),
     )
+
+
+async def arrival(store: Store, token: str, resume_id: str) -> Arrival:
+    rows = await store.read("run_of_resume", token=token, resume_id=resume_id)
+    return Arrival(bool(rows), rows[0][0] if rows else None)
 
 
 async def schema_of(store: Store, row: TokenRow | None) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Finding a run, and summing it up."""
 
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -8,7 +9,8 @@ from msgspec import Struct
 
 from tarry import events, limits
 from tarry.clock import to_datetime
-from tarry.errors import ErrorCode, RunNotFoundError, UsageError
+from tarry.codec.failures import Failure
+from tarry.errors import ErrorCode, RunNotFoundError, UsageError, WorkflowRunFailedError
 from tarry.operating import timeline, waits
 from tarry.operating.values import display, display_failure
 from tarry.store import listing, reading
@@ -114,3 +116,23 @@ async def diverged(store: Store) -> AsyncIterator[RunRow]:
     async for run in listing.runs(store, statuses=("failed",)):
         if run.error_code == "REPLAY_DIVERGENCE":
             yield run
+
+
+async def failed_by_deploy(store: Store) -> list[RunRow]:
+    """The diverged runs, and the parents that failed because they awaited one of those."""
+    found = [run async for run in diverged(store)]
+    seen = {run.id for run in found}
+    for run in found:
+        if run.parent is not None and run.parent not in seen:
+            with suppress(RunNotFoundError):
+                ending = await reading.ending(store, run.parent)
+                if isinstance(ending, events.RunFailed) and _stems_from(ending.failure, run.id):
+                    found.append(await reading.run(store, run.parent))
+                    seen.add(run.parent)
+    return found
+
+
+def _stems_from(failure: Failure, run_id: str) -> bool:
+    if failure.name == WorkflowRunFailedError.__name__:
+        return bool(display(failure.attributes.get("run_id")) == run_id)
+    return any(_stems_from(each, run_id) for each in (failure.cause, *failure.members) if each)

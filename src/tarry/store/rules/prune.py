@@ -9,29 +9,35 @@ _OWNED_BY_A_RUN = (rows.LogRow, rows.PastHookRow, rows.StreamRow, rows.ChunkRow)
 
 def prune(tx: Tx, prune: Prune) -> int:
     found = tx.get_all(rows.RunRow, prune.run_ids)
-    old = [run for run in found if run.ended_at is not None and run.ended_at < prune.ended_before]
-    parents = tx.get_all(rows.RunRow, {run.parent: None for run in old if run.parent})
-    # A failed parent may yet be retried, unless it goes too.
-    going = {run.id for run in old}
-    needy = {
-        parent.id
-        for parent in parents
-        if parent.ended_at is None or (parent.status == "failed" and parent.id not in going)
-    }
-    pruned = 0
-    for run in old:
-        tokens = tx.find(rows.TokenRow, "run_id", run.id)
-        if run.parent not in needy and not any(row.is_retained(tx.now) for row in tokens):
-            pruned += 1
-            if not prune.dry_run:
-                _delete(tx, run, tokens)
-    return pruned
+    tx.get_all(rows.RunRow, [run.parent for run in found if run.parent])
+    batch = {run.id for run in found}
+    going = [run for run in found if _may_go(tx, run, prune, batch)]
+    if not prune.dry_run:
+        for run in going:
+            _delete(tx, run)
+    return len(going)
 
 
-def _delete(tx: Tx, run: rows.RunRow, tokens: list[rows.TokenRow]) -> None:
-    for row in tokens:
+def _may_go(tx: Tx, run: rows.RunRow, prune: Prune, batch: set[str]) -> bool:
+    """A failed parent may yet be retried, so its children go only with it or after it."""
+    while True:
+        if run.ended_at is None or run.ended_at >= prune.ended_before:
+            return False
+        if any(row.is_retained(tx.now) for row in tx.find(rows.TokenRow, "run_id", run.id)):
+            return False
+        parent = None if run.parent is None else tx.get(rows.RunRow, run.parent)
+        if parent is None or parent.status in ("completed", "cancelled"):
+            return True
+        # In a dry run, the parents of earlier batches are still there.
+        if parent.id not in batch and not prune.dry_run:
+            return False
+        run = parent
+
+
+def _delete(tx: Tx, run: rows.RunRow) -> None:
+    for row in tx.find(rows.TokenRow, "run_id", run.id):
         if row.held_first < row.held_end or row.reserved_for is not None:
-            row.hook_id = row.run_id = row.metadata = row.webhook = None
+            row.hook_id = row.run_id = row.metadata = row.webhook = row.retain_until = None
         else:
             tx.delete(rows.TokenRow, row.token)
     for claim in tx.find(rows.RunResumeRow, "run_id", run.id):

@@ -58,3 +58,6 @@ SELECT created_at, id, ended_at, length FROM tarry.runs
 WHERE status = :status AND workflow = :workflow AND created_at <= :before
   AND created_at >= :after AND (created_at > :after OR id > :after_id)
 ORDER BY created_at, id LIMIT :limit;
+
+-- name: run_of_resume
+SELECT run_id FROM tarry.resumes WHERE token = :token AND resume_id = :resume_id;

@@ -1,0 +1,3 @@
+from tarry.cli import main
+
+main(prog_name="tarry")

@@ -1,0 +1,147 @@
+"""The commands that change runs: `cancel`, `terminate`, `retry` and `prune`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import click
+
+from tarry import durations
+from tarry.cli import output
+from tarry.cli.parameters import BAD_NEWS, TEXT, Checked, find_all, json_option, on_store
+from tarry.client.runs import get_run
+from tarry.clock import to_datetime
+from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
+from tarry.operating import pruning, runs
+from tarry.store.requests import Retry
+from tarry.store.rows import RunRow
+from tarry.store.store import Store
+
+_AT_ONCE = 50  # they share a commit
+
+_runs_argument = click.argument("prefixes", metavar="RUN...", nargs=-1, required=True)
+_reason_option = click.option("--reason", type=TEXT, help="Recorded in the run's log.")
+
+
+@click.command(short_help="Cancel runs, and let them clean up.")
+@_runs_argument
+@_reason_option
+@json_option
+@on_store
+async def cancel(
+    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
+) -> int | None:
+    """Cancel runs. Their running steps settle, and then their clean-up runs."""
+    found = await find_all(store, prefixes)
+    return await _each(
+        found, lambda run: get_run(run.id).cancel(reason=reason), "cancel requested", as_json
+    )
+
+
+@click.command()
+@_runs_argument
+@_reason_option
+@json_option
+@on_store
+async def terminate(
+    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
+) -> int | None:
+    """End runs now, with no clean-up, and free their tokens."""
+    found = await find_all(store, prefixes)
+    return await _each(
+        found, lambda run: get_run(run.id).terminate(reason=reason), "terminated", as_json
+    )
+
+
+@click.command()
+@click.argument("prefixes", metavar="[RUN]...", nargs=-1)
+@click.option("--diverged", is_flag=True, help="Every run that a bad deploy failed.")
+@click.option("--force", is_flag=True, help="Even if steps ran after the failure.")
+@json_option
+@on_store
+async def retry(
+    store: Store, prefixes: tuple[str, ...], diverged: bool, force: bool, as_json: bool
+) -> int | None:
+    """Revive failed runs, from where each failure began."""
+    if bool(prefixes) == diverged:
+        raise UsageError("Name the runs to retry, or give --diverged, but not both.")
+    found = await (runs.failed_by_deploy(store) if diverged else find_all(store, prefixes))
+    if not found:
+        output.note("No run has failed by divergence.")
+    # Newest first, so that a parent finds its child alive again.
+    found.sort(key=lambda run: run.created_at, reverse=True)
+    return await _each(
+        found, lambda run: store.call(Retry(run.id, force, run.log)), "revived", as_json
+    )
+
+
+async def _each(
+    found: list[RunRow], act: Callable[[RunRow], Awaitable[None]], done: str, as_json: bool
+) -> int | None:
+    """One run's refusal does not stop the others, and what was done is told whatever happens."""
+    refusals: dict[str, str | None] = {}
+
+    async def attempt(run: RunRow) -> None:
+        try:
+            await act(run)
+            refusals[run.id] = None
+        except (EntityConflictError, RunNotFoundError) as error:
+            refusals[run.id] = str(error)
+
+    try:
+        with output.progress(output.counted(len(found), "run"), len(found)) as advance:
+            for first in range(0, len(found), _AT_ONCE):
+                await asyncio.gather(*map(attempt, found[first : first + _AT_ONCE]))
+                advance(len(refusals))
+    finally:
+        _report(refusals, done, as_json)
+    return BAD_NEWS if any(refusals.values()) else None
+
+
+def _report(refusals: dict[str, str | None], done: str, as_json: bool) -> None:
+    if as_json:
+        output.as_json(
+            [{"run_id": key, "ok": not why, "error": why} for key, why in refusals.items()]
+        )
+        return
+    for run_id, why in refusals.items():
+        if why is None:
+            output.line(f"{run_id} {done}")
+        else:
+            output.error(why)
+
+
+def _age(text: str) -> int:
+    micros = durations.parse(text).micros
+    if micros and not any(each.isalpha() for each in text):  # seconds, to one who meant days
+        raise UsageError(f"{text!r} needs a unit, as in '{text.strip()}d' or '{text.strip()}s'.")
+    return micros
+
+
+@click.command(short_help="Delete old finished runs.")
+@click.option(
+    "--older-than",
+    "age",
+    type=Checked("duration", _age),
+    required=True,
+    help="How long ago a run must have ended, such as 30d.",
+)
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@json_option
+@on_store
+async def prune(store: Store, age: int, dry_run: bool, as_json: bool) -> None:
+    """Delete finished runs, but for retained claims and what a live parent needs."""
+    ended_before = max(0, store.clock.now() - age)
+    totals = pruning.Progress(0, 0, 0)
+    with output.progress("Counting" if dry_run else "Pruning", 1) as advance:
+        async for totals in pruning.prune(store, ended_before, dry_run=dry_run):
+            advance(totals.fraction)
+    pruned, spared, cutoff = totals.pruned, totals.spared, to_datetime(ended_before)
+    if as_json:
+        output.as_json(
+            {"pruned": pruned, "spared": spared, "ended_before": cutoff, "dry_run": dry_run}
+        )
+        return
+    verb = "Would prune" if dry_run else "Pruned"
+    output.line(f"{verb} {output.counted(pruned, 'run')} that ended before {output.cell(cutoff)}.")
+    if spared:
+        output.line(f"Spared {spared:,}, for a retained token or a parent that needs them.")

@@ -1,0 +1,216 @@
+"""The commands that list and export: `runs`, `hooks`, `health` and `export`."""
+
+from typing import Any
+
+import click
+
+from tarry.cli import output, parameters
+from tarry.cli.output import Cell
+from tarry.cli.parameters import BAD_NEWS, TEXT, json_option, on_store
+from tarry.cli.showing import pairs
+from tarry.client import checking
+from tarry.errors import HookNotFoundError, UsageError
+from tarry.events import RunStatus
+from tarry.operating import health as store_health
+from tarry.operating import hooks as tokens
+from tarry.operating.runs import RunView, find
+from tarry.operating.values import as_text
+from tarry.store import listing
+from tarry.store.store import Store
+
+_limit_option = click.option(
+    "--limit", type=click.IntRange(1, 10**9), default=50, help="How many to list."
+)
+
+
+@click.command()
+@click.option("--status", type=click.Choice(listing.STATUSES))
+@click.option("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
+@click.option("--key", type=parameters.name("start key"), help="The key that it was started with.")
+@parameters.attributes_option("Only runs with this attribute. May be repeated.")
+@_limit_option
+@click.option("--after", metavar="RUN", help="Go on from the last run of an earlier list.")
+@json_option
+@on_store
+async def runs(
+    store: Store,
+    status: RunStatus | None,
+    limit: int,
+    after: str | None,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """List runs, newest first."""
+    if status is not None:
+        filters["statuses"] = (status,)
+    if after is not None:
+        last = await find(store, after)
+        filters["before"] = last.created_at, last.id
+    found = [RunView.of(run) async for run in listing.runs(store, limit=limit + 1, **filters)]
+    if as_json:
+        output.as_json(found[:limit])
+    elif not found:
+        output.note("No runs match.")
+    else:
+        headings = ("RUN", "WORKFLOW", "STATUS", "CREATED", "ENDED", "ATTRIBUTES")
+        output.table(headings, map(_run_row, found[:limit]))
+    if len(found) > limit:
+        output.note(f"There are more: add --after {found[limit - 1].run_id}, or raise --limit.")
+
+
+def _run_row(run: RunView) -> tuple[Cell, ...]:
+    return run.run_id, run.workflow, run.status, run.created_at, run.ended_at, pairs(run.attributes)
+
+
+@click.command(short_help="List the tokens in use, or look into one.")
+@click.argument("token", required=False, type=parameters.name("token"))
+@click.option("--prefix", type=TEXT, help="Only tokens that start so.")
+@_limit_option
+@click.option(
+    "--after", type=TEXT, metavar="TOKEN", help="Go on from an earlier list's last token."
+)
+@click.option(
+    "--id",
+    "resume_id",
+    type=parameters.name("resume id"),
+    help="Say whether the payload with this resume id reached TOKEN.",
+)
+@json_option
+@on_store
+async def hooks(
+    store: Store,
+    token: str | None,
+    prefix: str | None,
+    limit: int,
+    after: str | None,
+    resume_id: str | None,
+    as_json: bool,
+) -> int | None:
+    """List the tokens in use, or give one TOKEN's owners and held payloads."""
+    if token is None:
+        if resume_id is not None:
+            raise UsageError("--id needs a TOKEN.")
+        await _list_hooks(store, prefix or "", after, limit, as_json)
+    elif prefix is not None or after is not None:
+        raise UsageError("Give either a TOKEN, or --prefix and --after.")
+    elif resume_id is not None:
+        return await _show_arrival(store, token, resume_id, as_json)
+    else:
+        await _show_token(store, token, limit, as_json)
+    return None
+
+
+async def _list_hooks(
+    store: Store, prefix: str, after: str | None, limit: int, as_json: bool
+) -> None:
+    found = await tokens.in_use(store, prefix, after=after, limit=limit + 1)
+    if as_json:
+        output.as_json(found[:limit])
+    elif not found:
+        output.note("No tokens in use match.")
+    else:
+        _hook_table(found[:limit])
+    if len(found) > limit:
+        output.note("There are more: add --after with the last token, or raise --limit.")
+
+
+def _hook_table(found: list[tokens.HookView]) -> None:
+    headings = ("TOKEN", "STATE", "RUN", "SINCE", "HELD", "METADATA")
+    output.table(headings, map(_hook_row, found))
+
+
+def _hook_row(hook: tokens.HookView) -> tuple[Cell, ...]:
+    metadata = "" if hook.metadata is None else as_text(hook.metadata)
+    return hook.token, hook.state, hook.run_id, hook.created_at, hook.held_count, metadata
+
+
+async def _show_token(store: Store, token: str, limit: int, as_json: bool) -> None:
+    view = await tokens.token(store, token, limit=limit)
+    if view is None:
+        raise HookNotFoundError(token)
+    if as_json:
+        output.as_json(view)
+        return
+    _hook_table([view.hook])
+    if view.hook.state == "retained":
+        output.line(f"It is retained until {output.cell(view.hook.retain_until)}.")
+    if view.owners:
+        output.line()
+        output.table(("OWNER", "SINCE"), [(each.run_id, each.created_at) for each in view.owners])
+    if view.held:
+        output.line()
+        output.table(
+            ("HELD RESUME ID", "ACCEPTED", "EXPIRES", "PAYLOAD"),
+            [(e.resume_id, e.accepted_at, e.expires_at, as_text(e.payload)) for e in view.held],
+        )
+
+
+async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool) -> int | None:
+    arrival = await tokens.arrival(store, token, resume_id)
+    if as_json:
+        output.as_json(arrival)
+    elif arrival.run_id is not None:
+        output.line(f"It was accepted for run {arrival.run_id}.")
+    elif arrival.accepted:
+        output.line("It was accepted, and is held for the token's next hook.")
+    else:
+        output.line("It has not arrived, or has expired, or its run was pruned.")
+    return None if arrival.accepted else BAD_NEWS
+
+
+@click.command()
+@json_option
+@on_store
+async def health(store: Store, as_json: bool) -> int | None:
+    """Print the workers and the backlog. Exit 1 if no live worker can take some runs."""
+    report = await store_health.health(store)
+    if as_json:
+        output.as_json(report)
+    else:
+        _print_health(report)
+    return None if report.healthy else BAD_NEWS
+
+
+def _print_health(report: store_health.StoreHealth) -> None:
+    def bounded(count: int) -> str:
+        return f"{count:,}{'+' if count == report.count_limit else ''}"
+
+    output.line(f"Store: {report.store}")
+    output.line("Runs: " + ", ".join(f"{bounded(n)} {status}" for status, n in report.runs.items()))
+    output.line()
+    if report.workers:
+        output.table(
+            ("WORKER", "STATE", "PROCESS", "RELEASE", "RESUMES", "STARTED", "RUNS", "WORKFLOWS"),
+            [
+                (
+                    *(each.worker_id, each.state, f"{each.host}:{each.pid}", each.release),
+                    *(f"v{each.resume_version}", each.started_at, bounded(each.runs)),
+                    " ".join(each.workflows),
+                )
+                for each in report.workers
+            ],
+        )
+    else:
+        output.line("No workers.")
+    if report.backlog:
+        output.line()
+        output.table(
+            ("WORKFLOW", "UNFINISHED", "DUE", "DUE SINCE", "WORKERS"),
+            [
+                (e.workflow, bounded(e.unfinished), bounded(e.due), e.oldest_due, e.workers)
+                for e in report.backlog
+            ],
+        )
+    if report.stranded:
+        output.line()
+        output.line(f"No live worker can take the runs of: {', '.join(report.stranded)}")
+
+
+@click.command(short_help="Print runs' logs, for replay in tests.")
+@click.argument("prefixes", metavar="RUN...", nargs=-1, required=True)
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)  # it is JSON anyway
+@on_store
+async def export(store: Store, prefixes: tuple[str, ...]) -> None:
+    """Print runs' logs for tarry.testing.replay(), one JSON object a line."""
+    for run in await parameters.find_all(store, prefixes):
+        output.as_json(await checking.export(store, run))

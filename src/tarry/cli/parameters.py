@@ -1,0 +1,135 @@
+"""Options and arguments that commands share. Each is checked before any store is opened."""
+
+import asyncio
+import functools
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+
+from tarry import durations, limits
+from tarry.client.connection import Client
+from tarry.errors import TarryError, UsageError
+from tarry.operating import json_input, runs
+from tarry.store.rows import RunRow
+from tarry.store.store import Store
+
+BAD_NEWS = 1  # the exit code of a command that worked, and found a failure
+
+
+class Checked(click.types.StringParamType):
+    """Text that a function of tarry's converts or refuses."""
+
+    def __init__(self, name: str, read: Callable[[str], Any]) -> None:
+        self.name = name
+        self._read = read
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._read(value) if isinstance(value, str) else value
+        except TarryError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _duration(text: str) -> str:
+    durations.parse(text)
+    return text
+
+
+def _text(text: str) -> str:
+    limits.text_size("text", text)
+    return text
+
+
+def _attribute(text: str) -> tuple[str, str]:
+    key, has_sign, value = text.partition("=")
+    if not has_sign:
+        raise UsageError(f"{text!r:.80} is no attribute. Write it as KEY=VALUE.")
+    limits.check_attributes({key: value}, allow_reserved=True)
+    return key, value
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+def _address(text: str) -> Address:
+    host, _, port = text.rpartition(":")
+    if not (host.strip("[]") and port.isdecimal() and len(port) < 6 and int(port) < 2**16):
+        raise UsageError(f"{text!r:.80} is no address. Write it as 127.0.0.1:8000.")
+    return Address(host.strip("[]"), int(port))
+
+
+def read_json(argument: str) -> Any:
+    """The text itself, @FILE, or - for standard input."""
+    if argument == "-":
+        return json_input.parse(sys.stdin.buffer.read())
+    if argument.startswith("@"):
+        try:
+            return json_input.parse(Path(argument[1:]).expanduser().read_bytes())
+        except OSError as error:
+            raise UsageError(f"Cannot read {argument[1:]!r}: {error.strerror}.") from None
+    if argument.endswith(".json"):
+        raise UsageError(f"To read JSON from a file, write @{argument:.200}")
+    return json_input.parse(os.fsencode(argument))
+
+
+def name(what: str) -> Checked:
+    return Checked(what.split()[-1], functools.partial(limits.check_name, what))
+
+
+DURATION = Checked("duration", _duration)
+TEXT = Checked("text", _text)
+ADDRESS = Checked("host:port", _address)
+
+store_option = click.option(
+    "--store",
+    metavar="URL",
+    help="A path, sqlite:///… or postgresql://…  [default: $TARRY_STORE, else tarry.db]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+
+def _as_attributes(ctx: click.Context, param: click.Parameter, pairs: Any) -> dict[str, str]:
+    attributes: dict[str, str] = {}
+    for key, value in pairs:
+        if attributes.setdefault(key, value) != value:
+            raise click.BadParameter(f"The key {key!r} is given two values.")
+    return attributes
+
+
+def attributes_option(text: str) -> Callable[[Any], Any]:
+    kind = Checked("key=value", _attribute)
+    return click.option(
+        "--attr", "attributes", type=kind, multiple=True, callback=_as_attributes, help=text
+    )
+
+
+def in_store(location: str | None, work: Callable[[Store], Awaitable[int | None]]) -> int | None:
+    """Runs `work` inside a client of a store that exists already. It gives the exit code."""
+
+    async def run() -> int | None:
+        async with Client(location, create=False) as client:
+            return await work(client.store)
+
+    return asyncio.run(run())
+
+
+def on_store(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int | None]:
+    """Gives an async command the option --store, and that store as its first argument."""
+
+    @functools.wraps(command)
+    def run(store: str | None, **arguments: Any) -> int | None:
+        return in_store(store, functools.partial(command, **arguments))
+
+    return store_option(run)
+
+
+async def find_all(store: Store, prefixes: tuple[str, ...]) -> list[RunRow]:
+    """All or nothing, so that one mistyped id leaves the other runs untouched too."""
+    found = [await runs.find(store, prefix) for prefix in prefixes]
+    return list({run.id: run for run in found}.values())
