@@ -1,0 +1,1 @@
+"""A seeded simulation of the real actors and store rules. See docs/simulation.md."""

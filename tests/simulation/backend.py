@@ -1,0 +1,102 @@
+"""The real SQL and rules on one database in memory, behind a link that is slow and fails."""
+
+import asyncio
+import sqlite3
+from functools import cache
+
+from tarry.clock import Clock
+from tarry.errors import StoreError
+from tarry.store import sql, sqlite_statements
+from tarry.store.backend import UnavailableError
+from tarry.store.rows import TABLES
+from tarry.store.transaction import Outcome
+
+
+@cache
+def _shared_database():
+    # One for all histories, as preparing the statements anew would cost a tenth of each.
+    database = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1024)
+    for statements in sql.migrations("sqlite"):
+        database.executescript(";".join(statements))
+    return database
+
+
+def empty_database():
+    database = _shared_database()
+    for table in TABLES:
+        database.execute(f"DELETE FROM {table.table}")
+    return database
+
+
+class FaultyBackend:
+    name = "simulated"
+
+    def __init__(self, node):
+        self._node = node
+        self._cluster = node.cluster
+        self.clock = Clock()
+        self.doorbell = LossyDoorbell(node)
+
+    async def open(self, *, create):
+        pass
+
+    async def close(self):
+        pass
+
+    def transact(self, work, done):
+        self._node.call_later(self._cluster.latency(), self._commit, work, done)
+
+    def _commit(self, work, done):
+        cluster, node = self._cluster, self._node
+        if node.is_cut_off or cluster.strikes("failed commit", node):
+            answer = UnavailableError("The commit failed.")
+        else:
+            answer = self._apply(work)
+            if isinstance(answer, Outcome) and answer.tx.logged:
+                cluster.after_progress(node)
+            if cluster.strikes("lost answer", node):
+                answer = UnavailableError("The answer was lost.")
+        node.call_later(cluster.latency(), done, answer)
+
+    def _apply(self, work):
+        cluster = self._cluster
+        try:
+            outcome = sqlite_statements.transact(cluster.database, work, self.clock.now)
+        except sqlite3.Error as error:
+            cluster.ledger.violation("no internal error", f"the database refused: {error}")
+            return StoreError(str(error))
+        cluster.ledger.committed(self._node, work._requests, outcome)
+        return outcome
+
+    async def read(self, query, parameters):
+        cluster, node = self._cluster, self._node
+        failed = node.is_cut_off or cluster.strikes("failed read", node)
+        rows = sqlite_statements.read(cluster.database, query, parameters)
+        await asyncio.sleep(cluster.latency())  # so the rows may be stale when they come
+        if failed:
+            raise UnavailableError("The read failed.")
+        return rows
+
+
+class LossyDoorbell:
+    poll_seconds = 1.0
+
+    def __init__(self, node):
+        self._node = node
+        self._cluster = node.cluster
+
+    async def open(self, own_id, heard):
+        self._node.id, self._node.heard = own_id, heard
+
+    def ring(self, rings):
+        cluster = self._cluster
+        for other in cluster.nodes:
+            if other is not self._node and other.heard and not cluster.strikes("lost doorbell"):
+                other.call_later(cluster.latency(), other.hear, rings)
+
+    def is_gone(self, other_id):
+        cluster = self._cluster
+        return cluster.sees_deaths and all(node.id != other_id for node in cluster.nodes)
+
+    async def close(self):
+        self._node.heard = None

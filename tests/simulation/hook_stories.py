@@ -1,0 +1,162 @@
+"""Stories about hooks. Each drives some runs from outside, and checks what only it can know."""
+
+import asyncio
+from contextlib import suppress
+
+import tarry
+from tarry import events
+from tarry.clock import SECOND
+from tarry.web import webhooks as webhook_app
+from tests.simulation import workflows
+from tests.simulation.workflows import Note
+
+_MOVES = ("create", "create", "dispose", "dispose", "await", "await", "step", "sleep", "close")
+
+
+async def inbox(stage):
+    """Resumes, carried messages and resumes from a workflow, across continue_as_new."""
+    choice = stage.random.choice
+    run = await stage.start(
+        workflows.collect, stage.token, choice((1, 3, 99)), choice((0, 0.1)), []
+    )
+    relayed = ["relayed 0", "relayed 1"][: choice((0, 2))]
+    relay = relayed and await stage.start(workflows.relay, stage.token, relayed)
+    await stage.each(stage.random.randint(2, 6), lambda n: stage.send(f"note {n}", wait=60))
+    if relay:
+        stage.expect(await stage.outcome(relay) is None, "a workflow's resumes arrive", relay)
+    await stage.insist(Note("end").resume, stage.token, "end", wait=60)
+    seen, accepted = await stage.outcome(run), stage.accepted_texts()
+    stage.expect(set(relayed) <= set(accepted), "a workflow's resumes arrive", accepted)
+    stage.expect(seen == accepted[:-1], "the body gets each payload once, in order", seen, accepted)
+
+
+async def contention(stage):
+    """Runs that create, dispose and abandon hooks on one token, while payloads come for it."""
+
+    async def contend(number):
+        moves = stage.random.choices(_MOVES, k=stage.random.randint(0, 6))
+        moves += stage.random.choice(([], [], ["raise"]))
+        outcome = await stage.outcome(await stage.start(workflows.contend, stage.token, moves))
+        return outcome.error.args[0] if "raise" in moves else outcome
+
+    results, _ = await asyncio.gather(
+        stage.each(stage.random.randint(2, 4), contend),
+        stage.each(4, lambda n: stage.send(f"note {n}", wait=0.5), within=1.5),
+    )
+    seen = [text for result in results for text in result]
+    stage.expect(len(seen) == len(set(seen)), "no payload reaches two bodies", results)
+
+
+async def retention(stage):
+    seconds = stage.random.choice((0.4, 3600))
+
+    async def duplicate(number):
+        run = await stage.start(workflows.deduplicate, stage.token, seconds)
+        return run.run_id, await stage.outcome(run)
+
+    results = dict(await stage.each(3, duplicate))
+    holder = None
+    for entry in stage.ledger.entries():
+        if entry.run_id not in results:
+            continue
+        if isinstance(entry.event, events.HookCreated):
+            is_free = holder is None or entry.at >= holder.at + seconds * SECOND
+            stage.expect(is_free, "a retained token stays claimed", entry)
+            holder = entry
+        elif isinstance(entry.event, events.HookConflict):
+            stage.expect(results[entry.run_id] == holder.run_id, "a duplicate finds the first run")
+            (ending,) = stage.ledger.events_of(holder.run_id, events.RunEnded)
+            until = max(ending.time, holder.at + seconds * SECOND)
+            stage.expect(entry.at <= until, "retention ends", entry)
+    with suppress(tarry.HookNotFoundError):
+        await stage.insist(Note("late").resume, stage.token)
+        stage.ledger.violation("a retained token accepts nothing", stage.token)
+
+
+async def sessions(stage):
+    """post(start=) to a token whose runs keep closing it and ending."""
+    start = workflows.session.bind(stage.token, stage.random.randint(1, 3))
+
+    async def post(number):
+        note = Note(f"note {number}")
+        return await stage.insist(note.post, stage.token, note.text, start=start)
+
+    owners = await stage.each(stage.random.randint(3, 7), post, within=1.5)
+    results = {run: await stage.outcome(run) for run in dict.fromkeys(owners)}
+    for number, owner in enumerate(owners):
+        havers = [run for run, seen in results.items() for text in seen if text == f"note {number}"]
+        stage.expect(havers == [owner], "a posted payload is handled once", number, results)
+
+
+async def early_posts(stage):
+    """Payloads that come before their hook, of which one may expire."""
+    await stage.insist(Note("kept").post, stage.token, "kept")
+    await stage.insist(Note("brief").post, stage.token, "brief", ttl=0.5)
+    await stage.dawdle()
+    run = await stage.start(workflows.collect, stage.token, 99, 0, [])
+    await stage.insist(Note("end").post, stage.token, "end")
+    seen = await stage.outcome(run)
+    (created,) = stage.ledger.events_of(run.run_id, events.HookCreated)
+    first_expiry = stage.acceptances("brief")[0].at + SECOND // 2
+    last_expiry = stage.acceptances("brief")[-1].at + SECOND // 2
+    allowed = [["kept", "brief"]] * (created.time < last_expiry)
+    allowed += [["kept"]] * (created.time >= first_expiry)
+    stage.expect(seen in allowed, "a post is kept for its ttl and no longer", seen)
+
+
+async def questions(stage):
+    closes = stage.random.random() < 0.5
+    run = await stage.start(workflows.answer, stage.token, 2, closes)
+    await stage.hook_of(run)
+
+    async def ask(number):
+        note = Note(f"question {number}")
+        with suppress(tarry.HookNotFoundError, tarry.HookDisposedError):
+            return await stage.insist(note.ask, stage.token, resume_id=note.text)
+
+    answers = [answer for answer in await stage.each(4, ask, 0.3) if answer]
+    seen = await stage.outcome(run)
+    replies = [[place, text] for place, text in enumerate(seen)]
+    stage.expect(sorted(answers) == replies, "each reply reaches its asker", answers, seen)
+    if closes:
+        stage.expect(seen == stage.accepted_texts(), "close() loses nothing", seen)
+    again = await stage.insist(Note(seen[0]).ask, stage.token, resume_id=seen[0])
+    stage.expect(again == replies[0], "a repeated ask gets the same answer", again)
+
+
+async def webhooks(stage):
+    """A provider that repeats each request, under one key, until it is told that it arrived."""
+    manual = stage.random.random() < 0.5
+    run = await stage.start(workflows.serve, manual)
+    token = (await stage.hook_of(run)).token
+
+    async def provide(text):
+        while (response := await stage.insist(_call_webhook_app, token, text))[0] == 503:
+            await stage.dawdle(0.2)
+        return response
+
+    texts = [f"event {number % 3}" for number in range(4)]
+    responses = [*await stage.each(4, lambda n: provide(texts[n])), await provide("end")]
+    seen = await stage.outcome(run)
+    stage.expect(sorted(seen) == sorted({*texts, "end"}), "a webhook's request comes once", seen)
+    replies = [(200, b"%d" % (seen.index(text) + 1)) for text in (*texts, "end")]
+    expected = replies if manual else [(202, b"")] * 5
+    stage.expect(responses == expected, "a webhook's caller gets its answer", responses, seen)
+    stage.expect((await provide("late"))[0] == 404, "an ended webhook is not found", run)
+
+
+async def _call_webhook_app(token, text):
+    incoming, outgoing = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": text.encode()})
+
+    async def transmit(message):
+        outgoing.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": f"/{token}", "query_string": b""}
+    await webhook_app()(
+        scope | {"headers": [(b"idempotency-key", text.encode())]}, incoming.get, transmit
+    )
+    return outgoing[0]["status"], outgoing[1]["body"]
+
+
+STORIES = [inbox, contention, retention, sessions, early_posts, questions, webhooks]

@@ -1,0 +1,214 @@
+"""What must hold of every history, whatever its stories were."""
+
+from collections import Counter, defaultdict
+
+from tarry import events
+from tarry.clock import SECOND
+from tarry.codec import wire
+from tarry.errors import ReplayDivergenceError
+from tarry.runtime.machine import Machine
+from tests.simulation import workflows
+
+_HOUR = 3600 * SECOND
+_START_LAG = SECOND // 2  # from a permit to its step's first line, when no fault comes between
+
+
+def step_labels(log):
+    starts = (e for e in log if isinstance(e, events.StepStarted) and e.arguments is not None)
+    return {event.op: wire.decode_leniently(event.arguments)["label"] for event in starts}
+
+
+def check_claims(ledger):
+    """Follows the logs commit by commit, and holds the store's claims against them."""
+    live, disposed = defaultdict(dict), set()  # each run's hooks, by id
+    for commit in ledger.commits:
+        revived = {e.run_id for e in commit.logged if isinstance(e.event, events.RunRetried)}
+        for _, run_id, _, event in commit.logged:
+            hooks = live[run_id]
+            if run_id in revived:  # its new log is a copy, which may stop short of a disposal
+                disposed.discard(getattr(event, "hook_id", None))
+            if isinstance(event, events.HookCreated | events.HookCarried | events.HookReceived):
+                ledger.expect(event.hook_id not in disposed, "no disposed hook returns", event)
+            if isinstance(event, events.HookCreated | events.HookCarried):
+                hooks[event.hook_id] = event.token
+                owners = sum(
+                    token == event.token for each in live.values() for token in each.values()
+                )
+                ledger.expect(owners == 1, "a token has one owner at most", event)
+            elif isinstance(event, events.HookReceived):
+                ledger.expect(event.hook_id in hooks, "only a live hook receives", event)
+            elif isinstance(event, events.HookDisposed):
+                ledger.expect(hooks.pop(event.hook_id, None), "only a live hook is disposed", event)
+                disposed.add(event.hook_id)
+            elif isinstance(event, events.RunEnded):
+                hooks.clear()
+        claimed = {token: hook_id for hooks in live.values() for hook_id, token in hooks.items()}
+        ledger.expect(
+            claimed == commit.claims, "claims agree with the logs", claimed, commit.claims
+        )
+
+
+def check_resumes(ledger):
+    received = defaultdict(list)
+    for entry in ledger.entries():
+        if isinstance(entry.event, events.HookReceived):
+            received[entry.event.token, entry.event.payload].append(entry)
+    for key, entries in received.items():
+        # continue_as_new and retry copy a payload into the run's next log.
+        is_once = len({e.run_id for e in entries}) == 1 and len({e.log for e in entries}) == len(
+            entries
+        )
+        ledger.expect(is_once, "each accepted resume is logged once", entries)
+        ledger.expect(key in ledger.accepted, "a refused resume is not logged", entries)
+    due = defaultdict(list)
+    for key, (first, *_) in ledger.accepted.items():
+        if first.send.keep is None or first.send.keep.micros > _HOUR:  # else it may expire
+            due[first.send.token].append(key)
+            ledger.expect(key in received, "each accepted resume is logged once", first)
+        if key in received:
+            hook_id = received[key][0].event.hook_id
+            bound = {first.hook_id, first.send.hook_id} - {None}
+            ledger.expect(bound <= {hook_id}, "a resume reaches the hook that it was for", first)
+    for keys in due.values():
+        logged = [key for key in received if key in keys]
+        expected = [key for key in keys if key in received]
+        ledger.expect(logged == expected, "resumes are logged in order", logged, expected)
+
+
+def check_timers(ledger):
+    """A payload that was accepted before a deadline is ahead of that timer, and a later is not."""
+    for (_, number), log in ledger.logs.items():
+        deadlines, fired_upto, passed_by = {}, 0, {}
+        for event in log if number == 0 else ():
+            if isinstance(event, events.WaitCreated):
+                deadlines[event.op] = event.deadline
+            elif isinstance(event, events.WaitCompleted):
+                fired_upto = max(fired_upto, deadlines.pop(event.op, 0))
+                ledger.expect(event.op not in passed_by, "timers and payloads keep order", event)
+            elif isinstance(event, events.HookReceived):
+                for first in ledger.accepted.get((event.token, event.payload), [])[:1]:
+                    if first.hook_id is not None:
+                        ledger.expect(
+                            first.at >= fired_upto, "timers and payloads keep order", event
+                        )
+                    if event.fits:  # else a disposal logged it, with no body to see it
+                        passed_by |= {op: event for op, at in deadlines.items() if at < first.at}
+    for at, _, _, event in ledger.entries():
+        if isinstance(event, events.WaitCompleted):
+            ledger.expect(event.time <= at, "no timer fires early", event)
+
+
+def check_endings(ledger):
+    for (run_id, number), log in ledger.logs.items():
+        endings = [event.seq for event in log if isinstance(event, events.RunEnded)]
+        ledger.expect(endings in ([], [len(log) - 1]), "a run has one terminal event", run_id)
+        ledger.expect(endings, "all runs finish", run_id, log[0].workflow, "stops at", log[-1])
+        is_whole = [event.seq for event in log] == [*range(len(log))]
+        ledger.expect(is_whole, "a log has no gap", run_id, number)
+        if endings and isinstance(log[-1], events.RunFailed):
+            failure = log[-1].failure
+            is_foreseen = log[0].workflow in ("contend", "breakable", "evolving")
+            ledger.expect(
+                is_foreseen, "no fault fails a run", run_id, failure.name, failure.message
+            )
+
+
+def check_replays(ledger, known):
+    runs = ledger.runs()
+    for (run_id, _), log in ledger.logs.items():
+        run, recorded = runs[run_id], log[-1]
+        machine = Machine(
+            known[run.workflow],
+            run_id,
+            run.secret,
+            stored=len(log),
+            applied=len(log),
+            patches=run.extras().patches,
+        )
+        try:
+            for event in log:
+                machine.apply(event)
+            if _was_ended_by_its_body(log):
+                replayed = _essence(machine.ending)
+                is_same = replayed == _essence(recorded)
+                ledger.expect(
+                    is_same, "a log replays to the same result", run_id, replayed, recorded
+                )
+        except ReplayDivergenceError as error:
+            ledger.violation("a log replays to the same result", str(error))
+        finally:
+            machine.drop()
+
+
+def _was_ended_by_its_body(log):
+    match log[-1]:
+        case events.RunCancelled(terminated=terminated):
+            return not terminated and len(log) > 2
+        case events.RunFailed(code=code):
+            return code != "REPLAY_DIVERGENCE" or log[0].workflow != "evolving"
+    return isinstance(log[-1], events.RunEnded)
+
+
+def _essence(ending):
+    failure = getattr(ending, "failure", None)
+    values = [getattr(ending, name, None) for name in ("result", "arguments", "reason")]
+    return type(ending).__name__, values, failure and (failure.name, failure.message)
+
+
+def check_steps(ledger):
+    labels = {key: step_labels(log) for key, log in ledger.logs.items()}
+    started, completed = defaultdict(list), {}
+    for at, run_id, number, event in ledger.entries():
+        if isinstance(event, events.StepStarted | events.StepCompleted):
+            key = run_id, labels[run_id, number].get(event.op)
+            if isinstance(event, events.StepStarted):
+                started[key].append(at)
+            else:
+                completed.setdefault(key, at)
+    counts = Counter()
+    for execution in ledger.executions:
+        key = execution.run_id, execution.label
+        counts[key] += 1
+        is_committed = counts[key] <= sum(at < execution.began for at in started[key])
+        ledger.expect(is_committed, "an attempt is committed before it starts", key)
+        is_open = execution.began < completed.get(key, execution.began + 1)
+        ledger.expect(is_open, "a recorded step never runs again", key, execution.node.name)
+        if execution.step == "once":
+            ledger.expect(counts[key] == 1, "a step without retries runs once at most", key)
+    ledger.expect(completed.keys() <= counts.keys(), "a recorded step has run", completed)
+
+
+def check_limits(ledger):
+    def counts_at(execution, moment):
+        """Nothing can stop the steps of a worker that was given up for dead."""
+        node = execution.node
+        ends = [
+            execution.ended,
+            node.died_at,
+            *(t for t in ledger.reaped[node.id] if t > execution.began),
+        ]
+        return execution.began <= moment and all(end is None or end > moment for end in ends)
+
+    limited = [each for each in ledger.executions if each.step == "limited"]
+    for execution in limited:
+        running = [each.node.name for each in limited if counts_at(each, execution.began)]
+        is_within = len(running) <= workflows.CONCURRENCY
+        ledger.expect(is_within, "a concurrency limit holds", execution.label, running)
+    rate = workflows.STARTS_A_SECOND
+    rated = [each for each in ledger.executions if each.step == "rated"]
+    prompt = [each.began for each in rated if not each.was_delayed]
+    for first, last in zip(prompt, prompt[rate:], strict=False):
+        ledger.expect(last - first > SECOND - _START_LAG, "a rate limit holds", first, last)
+
+
+def check_all(ledger, known):
+    for check in (
+        check_claims,
+        check_resumes,
+        check_timers,
+        check_endings,
+        check_steps,
+        check_limits,
+    ):
+        check(ledger)
+    check_replays(ledger, known)

@@ -1,0 +1,165 @@
+"""What happened in a history, as seen from outside the engine."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tarry import commands, events
+from tarry.clock import SECOND
+from tarry.store import requests
+from tarry.store.rows import LogRow, RunRow, TokenRow, WorkerRow
+from tests.simulation.timeline import BEGINNING
+
+_ALARMING_LOGS = ("job_failed", "run_set_aside")
+
+
+class Violation(NamedTuple):
+    invariant: str
+    detail: str
+
+
+class Logged(NamedTuple):
+    at: int
+    run_id: str
+    log: int
+    event: Any
+
+
+class Commit(NamedTuple):
+    logged: list[Logged]
+    claims: dict[str, str]  # the store's live hook for each token, afterwards
+
+
+class Accepted(NamedTuple):
+    at: int
+    send: commands.Send
+    run_id: str | None  # None if a workflow sent it, or if it was held for a later hook
+    hook_id: str | None
+
+
+@dataclass
+class Execution:
+    """One time that a step's function ran."""
+
+    run_id: str
+    label: str
+    step: str
+    node: Any
+    began: int
+    was_delayed: bool  # by a recent fault
+    ended: int | None = None
+
+
+class Ledger:
+    def __init__(self, timeline, database, stories):
+        self.stories = stories
+        self._timeline = timeline
+        self._database = database
+        self.violations = []
+        self.commits = []
+        self.logs = defaultdict(list)  # by run id and number
+        self.accepted = defaultdict(list)  # by token and payload: each time that the store said yes
+        self.executions = []
+        self.reaped = defaultdict(list)  # by worker: the times that it was given up for dead
+        self.ticks = {}  # by the run that each started
+        self.faults = Counter()
+        self._trace = []
+        self._is_open = True
+
+    def close(self):
+        """What happens while the history is cleared away is no part of it."""
+        self._is_open = False
+
+    def violation(self, invariant, detail):
+        if self._is_open:
+            self.violations.append(Violation(invariant, detail))
+        self.note(f"VIOLATION of {invariant}: {detail}")
+
+    def expect(self, holds, invariant, *details):
+        if not holds:
+            self.violation(invariant, " ".join(map(str, details)))
+
+    def note(self, *what):
+        if self._is_open:
+            self._trace.append((self._timeline.now, what))
+
+    def fault(self, fault, node):
+        self.faults[fault] += 1
+        if node is not None:
+            node.troubled_at = max(node.troubled_at, self._timeline.now)
+            self.note(node.name, fault.upper())
+
+    def log_line(self, event, **fields):
+        self.expect(event not in _ALARMING_LOGS, "no internal error", event, fields)
+
+    def loop_error(self, context):
+        self.violation("no internal error", f"{context['message']}: {context.get('exception')!r}")
+
+    def committed(self, node, batch, outcome):
+        now, logged, moves_claims = outcome.tx.now, [], False
+        for request, answer in zip(batch, outcome.answers, strict=True):
+            self._answered(now, request, answer)
+            self.note(node.name, type(request).__name__, _subject(request), _verdict(answer))
+        for write in outcome.writes:
+            verb, table, rows = write.verb, write.table, write.rows
+            moves_claims |= table is TokenRow
+            if (verb, table) == ("insert", LogRow):
+                for run_id, log, _, data in rows:
+                    logged += [Logged(now, run_id, log, e) for e in events.decode_events(data)]
+            elif (verb, table) == ("delete", WorkerRow):
+                for (worker,) in rows:
+                    self.reaped[worker].append(now)
+        for _, run_id, log, event in logged:
+            self.logs[run_id, log].append(event)
+            self.note("   ", run_id, log, event)
+        for request in batch:
+            if isinstance(request, requests.Tick) and (request.start.run_id, 0) in self.logs:
+                self.ticks[request.start.run_id] = request.tick
+        if logged or moves_claims:
+            live = self._database.execute("SELECT token, hook_id FROM tokens WHERE live = 1")
+            self.commits.append(Commit(logged, dict(live)))
+
+    def _answered(self, now, request, answer):
+        if isinstance(answer, Exception):
+            self.expect(answer.__cause__ is None, "no internal error", answer)
+        elif isinstance(request, commands.Send):
+            taker = (answer.run_id, answer.hook_id) if answer and answer.hook_id else (None, None)
+            self.accepted[request.token, request.payload].append(Accepted(now, request, *taker))
+        elif isinstance(answer, requests.Flushed):
+            made = {e.op for e in answer.events if type(e) is events.CallMade and not e.failure}
+            for command in request.commands:
+                if isinstance(command, commands.MakeCall) and command.op in made:
+                    self._answered(now, command.call, None)
+
+    def began(self, node, run_id, label, step):
+        now = self._timeline.now
+        was_delayed = now < node.troubled_at + 2 * SECOND
+        self.executions.append(Execution(run_id, label, step, node, now, was_delayed))
+        self.note(node.name, "begins", step, label, run_id)
+        return self.executions[-1]
+
+    def runs(self):
+        return {row[0]: RunRow(*row) for row in self._database.execute("SELECT * FROM runs")}
+
+    def entries(self):
+        return [entry for commit in self.commits for entry in commit.logged]
+
+    def events_of(self, run_id, kind):
+        logs = (log for (owner, _), log in self.logs.items() if owner == run_id)
+        return [event for log in logs for event in log if isinstance(event, kind)]
+
+    def trace(self):
+        return [
+            f"{(at - BEGINNING) / SECOND:10.6f} {' '.join(map(str, what))}"
+            for at, what in self._trace
+        ]
+
+
+def _subject(request):
+    return getattr(request, "run_id", None) or getattr(request, "resume_id", "")
+
+
+def _verdict(answer):
+    if isinstance(answer, list):
+        return [taken.run.id for taken in answer]
+    return type(answer).__name__ if isinstance(answer, Exception | requests.Stale) else ""

@@ -1,0 +1,103 @@
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
+from tarry.store.rules import claims, flush, ownership
+from tarry.store.snapshot import Tx
+from tests.simulation.history import STORIES, simulate
+
+ROOT = Path(__file__).parents[2]
+SEEDS = 300
+_SEEDS_IN_A_TEST = 50
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, _SEEDS_IN_A_TEST))
+def test_every_invariant_holds_through_faults(first):
+    broken, told, faults = {}, set(), Counter()
+    for seed in range(first, first + _SEEDS_IN_A_TEST):
+        ledger = simulate(seed)
+        told.update(ledger.stories)
+        faults += ledger.faults
+        if ledger.violations:
+            broken[f"python -m tests.simulation {seed} --trace"] = ledger.violations[0]
+    assert broken == {}
+    assert told == set(STORIES)
+    assert set(faults) == {
+        *("crash", "pause", "shutdown", "outage", "slow link"),
+        *("failed commit", "failed read", "lost answer", "lost doorbell"),
+    }
+
+
+def test_a_seed_replays_exactly_whatever_ran_before_it():
+    forwards = [simulate(seed).trace() for seed in range(5)]
+    backwards = [simulate(seed).trace() for seed in reversed(range(5))]
+    assert forwards == backwards[::-1]
+    assert forwards[0] != forwards[1]
+
+
+def test_seeds_replay_exactly_under_other_hash_seeds():
+    def trace_under(hash_seed):
+        return subprocess.run(
+            [sys.executable, "-m", "tests.simulation", "0", "15", "--trace"],
+            cwd=ROOT,
+            env=os.environ | {"PYTHONHASHSEED": hash_seed},
+            stdout=subprocess.PIPE,
+            text=True,
+            check=True,
+        ).stdout.splitlines()
+
+    trace = trace_under("1")
+    assert len(trace) > 1000
+    assert trace == trace_under("2")
+
+
+def first_to_break(invariant, *stories):
+    for seed in range(200):
+        ledger = simulate(seed, stories)
+        if any(violation.invariant == invariant for violation in ledger.violations):
+            return seed, ledger
+    pytest.fail(f"No history broke '{invariant}'.")
+
+
+def test_removing_the_fence_is_caught_and_the_failing_seed_replays(monkeypatch):
+    def unfenced(tx, run_id, epoch):
+        return tx.get(RunRow, run_id)
+
+    monkeypatch.setattr(flush, "fenced", unfenced)
+    monkeypatch.setattr(ownership, "fenced", unfenced)
+    stories = ("contention", "steps")
+    seed, ledger = first_to_break("a run has one terminal event", *stories)
+    assert simulate(seed, stories).trace() == ledger.trace()
+    monkeypatch.undo()
+    assert simulate(seed, stories).violations == []
+
+
+def test_removing_the_resume_claim_is_caught(monkeypatch):
+    # The rows go, not just the look-up: the tables' primary keys would still refuse a repeat.
+    add = Tx.add
+
+    def add_all_but_claims(tx, key, row):
+        return row if isinstance(row, ResumeRow | RunResumeRow) else add(tx, key, row)
+
+    monkeypatch.setattr(Tx, "add", add_all_but_claims)
+    seed, _ = first_to_break("each accepted resume is logged once", "inbox")
+    monkeypatch.undo()
+    assert simulate(seed, ["inbox"]).violations == []
+
+
+def test_removing_the_owner_check_on_release_is_caught(monkeypatch):
+    free = claims.free
+
+    def free_whoever_has_it(tx, token, hook_id, **options):
+        if row := tx.get(TokenRow, token):
+            free(tx, token, row.hook_id, **options)
+
+    monkeypatch.setattr(claims, "free", free_whoever_has_it)
+    seed, _ = first_to_break("a token has one owner at most", "contention")
+    monkeypatch.undo()
+    assert simulate(seed, ["contention"]).violations == []

@@ -1,0 +1,262 @@
+"""The workflows that the simulated workers run. Each step's first argument labels it in its run."""
+
+import asyncio
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import tarry
+from tarry.events import RunRetried
+
+CONCURRENCY = 2
+STARTS_A_SECOND = 3
+
+app = tarry.Workflows()
+scheduled = tarry.Workflows()
+first_release = tarry.Workflows()
+patched_release = tarry.Workflows()
+
+
+@dataclass
+class Note(tarry.BaseHook):
+    text: str
+
+
+@contextmanager
+def _observed(label):
+    """Tells the ledger that a step runs, and gives a number that no other execution has."""
+    node, info = asyncio.get_running_loop(), tarry.get_step_metadata()
+    execution = node.cluster.ledger.began(node, info.run_id, label, info.step_name)
+    try:
+        yield len(node.cluster.ledger.executions)
+    finally:
+        execution.ended = node.timeline.now
+
+
+async def _work(label: str, seconds: float = 0) -> str:
+    with _observed(label):
+        if seconds:
+            await asyncio.sleep(seconds)
+    return label
+
+
+work = app.step(name="work", max_retries=None)(_work)
+once = app.step(name="once", max_retries=0)(_work)
+limited = app.step(name="limited", max_retries=None, concurrency=CONCURRENCY)(_work)
+rated = app.step(name="rated", max_retries=None, rate=f"{STARTS_A_SECOND}/s")(_work)
+interruptible = app.step(name="interruptible", max_retries=None, cancellable=True)(_work)
+
+
+@app.step(max_retries=None)
+async def flaky(label: str, seconds: float) -> str:
+    await _work(label, seconds)
+    if tarry.get_step_metadata().attempt == 1:
+        raise ConnectionError("The first attempt fails.")
+    return label
+
+
+@app.step(max_retries=None)
+async def fragile(label: str) -> str:
+    await _work(label)
+    ledger = asyncio.get_running_loop().cluster.ledger
+    if not ledger.events_of(tarry.get_step_metadata().run_id, RunRetried):
+        raise tarry.FatalError("It fails until the run is retried.")
+    return label
+
+
+@app.step(max_retries=None)
+async def label_run(label: str) -> None:
+    with _observed(label):
+        await tarry.set_attributes(by_step=label)
+
+
+@app.step(max_retries=None)
+async def speak(label: str, count: int) -> int:
+    with _observed(label) as serial:
+        writable = tarry.get_writable()
+        for place in range(count):
+            await writable.write([serial, place])
+            await asyncio.sleep(0.05)
+    return serial
+
+
+@app.workflow
+async def collect(token: str, per_log: int, seconds: float, seen: list[str]) -> list[str]:
+    taken = 0
+    async with Note.wait(token=token) as hook:
+        async for note in hook:
+            if note.text == "end":
+                break
+            seen.append(await work(note.text, seconds))
+            if (taken := taken + 1) == per_log:
+                await tarry.continue_as_new(token, per_log, seconds, seen)
+    return seen
+
+
+@app.workflow
+async def relay(token: str, texts: list[str]) -> None:
+    for text in texts:
+        await Note(text).resume(token, wait=60)
+
+
+@app.workflow
+async def contend(token: str, moves: list[str]) -> list[str]:
+    """Makes its moves on a token that others want too."""
+    seen, hook = [], Note.wait(token=token)
+    for place, move in enumerate(moves):
+        if move == "create":
+            hook = Note.wait(token=token)
+        elif move == "dispose":
+            hook.dispose()
+        elif move == "step":
+            await work(str(place), 0.1)
+        elif move == "sleep":
+            await tarry.sleep(0.3)
+        elif move == "close":
+            seen += [note.text for note in await hook.close()]
+        elif move == "raise":
+            raise LookupError(seen)
+        else:
+            with suppress(TimeoutError, tarry.HookConflictError, tarry.HookDisposedError):
+                async with asyncio.timeout(0.5):
+                    seen.append((await hook).text)
+    return seen
+
+
+@app.workflow
+async def fan_out(calls: list[tuple[str, float]]) -> list[str]:
+    async def call(label, name, seconds):
+        try:
+            return await app.steps[name](label, seconds)
+        except tarry.FatalError:
+            return f"{name} failed"
+
+    return await asyncio.gather(*(call(str(n), *each) for n, each in enumerate(calls)))
+
+
+@app.workflow
+async def nap(label: str, seconds: float) -> str:
+    await tarry.sleep(seconds)
+    return await work(label)
+
+
+@app.workflow
+async def parent(count: int) -> list[str]:
+    children = [await tarry.start(nap, str(n), 0.1 * n) for n in range(count)]
+    doomed = await tarry.start(nap, "doomed", 3600)
+    await doomed.cancel()
+    with suppress(tarry.RunCancelledError):
+        await doomed.return_value()
+    return [*await asyncio.gather(*(run.return_value() for run in children)), await doomed.status()]
+
+
+@app.workflow
+async def saga(token: str, endless: bool) -> str:
+    """If it is endless, only a cancel ends it, its child, or its cancellable step."""
+    async with Note.wait(token=token):
+        try:
+            await tarry.start(nap, "bound", 3600 if endless else 0.2)
+            await tarry.start(nap.with_options(detached=True), "detached", 0.8)
+            await work("charge", 0.3)
+            return await interruptible("ship", 3600 if endless else 0.2)
+        except asyncio.CancelledError:
+            await work("refund")
+            raise
+
+
+@app.workflow
+async def breakable(token: str, hook_first: bool) -> list[str]:
+    """Fails at a step, with a hook that is created before it, or on the way out."""
+    hook = Note.wait(token=token) if hook_first else None
+    await work("before")
+    try:
+        await asyncio.gather(fragile("fragile"), work("beside", 0.1))
+    finally:
+        hook = hook or Note.wait(token=token)
+        await tarry.sleep(0.3)
+    seen = []
+    async with hook:
+        while (text := (await hook).text) != "end":
+            seen.append(text)
+    return seen
+
+
+@app.workflow
+async def labelled(label: str) -> None:
+    await tarry.set_attributes(stage="first", passing="yes")
+    await label_run(label)
+    await tarry.remove_attributes("passing")
+    await tarry.set_attributes(stage=label)
+
+
+@app.workflow
+async def narrate(count: int) -> list[int]:
+    return [await speak("first", count), await speak("second", count)]
+
+
+@app.workflow
+async def deduplicate(token: str, retain: float) -> str | None:
+    first = await Note.wait(token=token, retain=retain).get_conflict()
+    return first.run_id if first else None
+
+
+@app.workflow
+async def session(token: str, most: int) -> list[str]:
+    hook, seen = Note.wait(token=token), []
+    with suppress(TimeoutError):
+        while len(seen) < most:
+            seen.append(await work((await asyncio.wait_for(hook, 0.2)).text, 0.05))
+    return seen + [note.text for note in await hook.close()]
+
+
+@app.workflow
+async def answer(token: str, count: int, closes: bool) -> list[str]:
+    hook, seen = Note.wait(token=token), []
+
+    def reply(note):
+        hook.reply(note, [len(seen), note.text])
+        seen.append(note.text)
+
+    while len(seen) < count:
+        note = await hook
+        await work(note.text, 0.05)
+        reply(note)
+    for note in await hook.close() if closes else ():
+        reply(note)
+    return seen
+
+
+@app.workflow
+async def serve(manual: bool) -> list[str]:
+    seen = []
+    async with tarry.webhook(respond="manual" if manual else "auto") as hook:
+        async for request in hook:
+            seen.append(await work(request.body.decode()))
+            if manual:
+                hook.reply(request, str(len(seen)))
+            if seen[-1] == "end":
+                break
+    return seen
+
+
+@scheduled.workflow(cron="* * * * * *")
+async def every_second() -> None:
+    await work("tick")
+
+
+@first_release.workflow(name="evolving")
+async def evolving() -> str:
+    await work("first", 0.2)
+    await work("last", 0.2)
+    await tarry.sleep(0.3)
+    return "old"
+
+
+@patched_release.workflow(name="evolving")
+async def evolved() -> str:
+    await work("first", 0.2)
+    if is_new := tarry.patched("extra"):
+        await tarry.sleep(0.1)
+        await work("extra")
+    await work("last", 0.2)
+    await tarry.sleep(0.3)
+    return "new" if is_new else "old"
