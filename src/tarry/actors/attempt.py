@@ -74,6 +74,8 @@ class Attempt:
             self._gate = None
 
     async def _run(self, arguments: bytes, scope: StepScope) -> None:
+        if self._stop is None and self._host.loop.time() >= self._host.leased_until:
+            self._stop = Stop.SHUTDOWN  # after a pause, another worker may have run it by now
         if self._stop is not None:
             return self._finish(self._stopped(self._stop))
         self._begun = True

@@ -53,9 +53,12 @@ class Mailbox:
                     machine.admit(messages.popleft().event)
             elif outcome is not None:
                 known_until = messages[0].accepted_at if messages else self.complete_at
-                if not machine.fire_timer(min(known_until, outcome.time)):
-                    recorded.append(finished.popleft())
-                    machine.record(outcome)
+                if machine.fire_timer(min(known_until, outcome.time)):
+                    continue
+                if (due := machine.next_deadline()) is not None and due <= outcome.time:
+                    break  # that timer is first, once the store has said that no payload is
+                recorded.append(finished.popleft())
+                machine.record(outcome)
             elif not machine.fire_timer(self.complete_at):
                 break
         return recorded
