@@ -124,7 +124,7 @@ class RunActor:
                 self._diverged(error)
             elif isinstance(error, Exception) and self._run is not None:
                 # A log that cannot be read, say. It is kept for a mended release to take.
-                logs.get_logger().error("run_set_aside", run_id=self.run_id, exc_info=error)
+                logs.error("run_set_aside", error, run_id=self.run_id)
                 self.release(self.host.clock.now() + _SET_ASIDE_FOR)
             else:
                 self.leave()

@@ -309,10 +309,11 @@ class Machine:
     def pinned(self, name: str, today: str) -> str:
         """A setting as it was when the run first came this way. Each change is kept as a patch."""
         entries = (patch.split("\0") for patch in self.patches if patch.startswith(f"{name}\0"))
-        earlier = [entry[-1] for entry in entries if int(entry[1]) <= self.issued]
+        in_order = sorted(entries, key=lambda entry: int(entry[1]))
+        earlier = [entry[-1] for entry in in_order if int(entry[1]) <= self.issued]
         if earlier and (self.replaying or earlier[-1] == today):
             return earlier[-1]
-        if not self.replaying:
+        if today or earlier:  # also in a replay that finds none: what follows may depend on it
             self.patches[f"{name}\0{self.issued}\0{len(self.patches)}\0{today}"] = True
         return today
 
