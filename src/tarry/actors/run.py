@@ -40,7 +40,7 @@ class RunActor:
     __slots__ = (
         *("_alarm", "_applied", "_cancel", "_conflicts", "_failures", "_gone", "_mail_written"),
         *("_mailbox", "_patches_written", "_poked", "_run", "_steps", "_wake_at", "busy", "host"),
-        *("hung", "machine", "run_id"),
+        *("hung", "machine", "run_id", "_buffered_written"),
     )
 
     def __init__(self, host: "Host", run_id: str) -> None:
@@ -54,6 +54,7 @@ class RunActor:
         self._mailbox = Mailbox()
         self._steps = Steps(host, self)
         self._mail_written = 0
+        self._buffered_written = 0
         self._patches_written = 0
         self._applied = 0
         self._failures = 0
@@ -154,7 +155,7 @@ class RunActor:
         if earlier is not None and earlier.log != run.log:
             self._steps.abandon()
             self._applied = 0
-        self._run, self._mail_written = run, run.mail_taken
+        self._run, self._mail_written, self._buffered_written = run, run.mail_taken, run.buffered
         self._mailbox.refill(taken.inbox)
         workflow = self.host.workflows.get(run.workflow)
         if workflow is None or (earlier is None and not self.host.admits()):
@@ -238,6 +239,7 @@ class RunActor:
             or machine.finished
             or mailbox.is_behind
             or mailbox.taken_upto != self._mail_written
+            or machine.buffered < self._buffered_written
             or patches
             # Only the store can tell whether a payload came before a deadline that has passed.
             or ((deadline := machine.next_deadline()) is not None and deadline <= now)
@@ -281,7 +283,7 @@ class RunActor:
                 if type(event) is events.HookConflict and event.hook_id in machine.hooks:
                     self._conflicts[event.hook_id] = event, machine.hooks[event.hook_id]
             return self._retake() if flush.closing.created else self.leave()
-        self._mail_written = flush.mail_taken
+        self._mail_written, self._buffered_written = flush.mail_taken, flush.buffered
         if flush.patches is not None:
             self._patches_written = len(flush.patches)
         for attempt in recorded:
