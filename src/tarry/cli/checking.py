@@ -35,6 +35,7 @@ class Findings(Struct):
     checked: int
     diverged: list[Divergence]
     undefined: Counter[str]  # unfinished runs, by the workflow that APP lacks
+    nondeterministic: dict[str, str]  # why a workflow's new runs would fail
 
 
 @click.command()
@@ -55,13 +56,15 @@ def check(app: str, strict: bool, store: str | None, as_json: bool) -> int | Non
             output.as_json(findings)
         else:
             _print(findings, app)
-        return BAD_NEWS if findings.diverged or (strict and findings.undefined) else None
+        is_unsafe = findings.diverged or findings.nondeterministic
+        return BAD_NEWS if is_unsafe or (strict and findings.undefined) else None
 
     return parameters.in_store(store, report)
 
 
 async def _replay_all(store: Store, workflows: dict[str, Workflow[..., Any]]) -> Findings:
-    findings = Findings(0, [], Counter())
+    problems = {name: each.find_nondeterminism() for name, each in workflows.items()}
+    findings = Findings(0, [], Counter(), {name: why for name, why in problems.items() if why})
     total = sum([await health.count(store, status, _MOST_COUNTED) for status in UNFINISHED])
     # What the bodies print is not the command's output.
     with output.progress("Replaying", total) as advance, redirect_stdout(sys.stderr):
@@ -101,6 +104,8 @@ def _print(findings: Findings, app: str) -> None:
         output.line(f"{each.workflow}: {each.message}")
     if len(findings.diverged) > _MOST_PRINTED:
         output.line(f"And {len(findings.diverged) - _MOST_PRINTED:,} more, which --json lists.")
+    for workflow, why in findings.nondeterministic.items():
+        output.line(f"New runs of {workflow} would fail: {why}")
     for workflow, count in findings.undefined.items():
         output.line(
             f"Not checked: {output.counted(count, 'run')} of {workflow}, which {app} lacks."

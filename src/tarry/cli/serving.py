@@ -77,12 +77,14 @@ def worker(
 @store_option
 @click.option("--host", default="127.0.0.1")
 @click.option("--port", type=click.IntRange(0, 2**16 - 1), default=8787, help="0 picks a free one.")
-def ui(store: str | None, host: str, port: int) -> None:
+@click.option("--read-only", is_flag=True, help="Leave out resume, cancel, terminate and retry.")
+def ui(store: str | None, host: str, port: int, read_only: bool) -> None:
     """Serve the web page, and print its secret link."""
-    _check_can_serve(Address(host, port))
     from tarry.web.ui import serve
 
-    _run(_until_stopped(Client(store, create=False), lambda: serve(host, port)))
+    _run(
+        _until_stopped(Client(store, create=False), lambda: serve(host, port, read_only=read_only))
+    )
 
 
 def _check_can_serve(address: Address) -> None:

@@ -1,8 +1,9 @@
-"""Finding runs, newest first, by way of whichever index narrows them most."""
+"""Finding runs, newest first, by way of the indexes that narrow them."""
 
 import json
 import sys
 from collections.abc import AsyncIterator
+from itertools import cycle
 from typing import Any, get_args
 
 from tarry import limits
@@ -12,7 +13,6 @@ from tarry.store.store import Store
 
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
 _PAGE = 1000
-_SAMPLE = 2000
 
 
 def prefix_range(prefix: str) -> tuple[str, str]:
@@ -35,10 +35,15 @@ async def runs(
     before: tuple[int, str] = (2**62, ""),
 ) -> AsyncIterator[RunRow]:
     """`before` is the (created_at, id) to go on from."""
+    if limit == 0:
+        return
     wanted = (attributes or {}).items()
     page = min(_PAGE, limit or _PAGE)
-    query, parameters = await _plan(store, statuses, workflow, key, attributes or {})
-    while limit is None or limit > 0:
+    # Each index holds every match in the same order, so any of them can give the next page. Taking
+    # turns, the one with the fewest other runs carries the search, and no statistics are needed.
+    for query, parameters in cycle(
+        await _indexes(store, statuses, workflow, key, attributes or {})
+    ):
         rows = await store.read(
             query, before=before[0], before_id=before[1], limit=page, **parameters
         )
@@ -53,32 +58,24 @@ async def runs(
                     return
         if len(rows) < page:
             return
-        page = min(_PAGE, page * 4)
+        page = min(_PAGE, page * 2)
 
 
-async def _plan(
+async def _indexes(
     store: Store,
     statuses: tuple[RunStatus, ...],
     workflow: str | None,
     key: str | None,
     attributes: dict[str, str],
-) -> tuple[str, dict[str, Any]]:
+) -> list[tuple[str, dict[str, Any]]]:
     if key is not None:
-        return "runs_with_key", {"key": key}
-    frequencies = [
-        (
-            (await store.read("attribute_frequency", key=name, value=value, limit=_SAMPLE))[0][0],
-            name,
-        )
-        for name, value in attributes.items()
-    ]
-    is_narrowed = workflow is not None or statuses != STATUSES
-    if frequencies and (min(frequencies)[0] < _SAMPLE or not is_narrowed):
-        rarest = min(frequencies)[1]
-        return "runs_with_attribute", {"key": rarest, "value": attributes[rarest]}
+        return [("runs_with_key", {"key": key})]
+    found = [("runs_with_attribute", {"key": k, "value": v}) for k, v in attributes.items()]
+    if found and workflow is None and statuses == STATUSES:
+        return found
     groups = [
         (status, name)
         for status in statuses
         for name in (await workflows_with(store, status) if workflow is None else [workflow])
     ]
-    return "runs_listed", {"groups": json.dumps(groups)}
+    return [*found, ("runs_listed", {"groups": json.dumps(groups)})]
