@@ -68,7 +68,7 @@ class RemoteError(TarryError):
         self.name = name
 
 
-class RunNotFoundError(TarryError):
+class RunNotFoundError(TarryError, RuntimeError):
     def __init__(self, run_id: str) -> None:
         super().__init__(f"There is no run {run_id!r} in this store.")
         self.run_id = run_id

@@ -202,7 +202,7 @@ class RunActor:
         self._poked = False
         if not machine.started_at:
             machine.record(events.RunStarted(0, self.host.clock.now()))
-        if self._cancel is not None and not machine.finished:
+        if self._cancel is not None:
             machine.admit(self._cancel)
         if self.host.telemetry is not None:
             for accepted_at in self._mailbox.times_accepted():

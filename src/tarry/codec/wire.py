@@ -116,7 +116,7 @@ class _Flattener:
         if kind is set or kind is frozenset:
             members = sorted(self._items(value, depth + 1), key=pack)
             return Ext(_SET if kind is set else _FROZENSET, pack(members))
-        if known := custom.BY_CLASS.get(kind):
+        if known := custom.for_class(kind):
             data = self.flatten(known.serialize(value), depth + 1)
             return Ext(_CUSTOM, pack([known.class_id, data]))
         self.erased.append(kind)
@@ -259,11 +259,13 @@ def _reader(restore: Callable[[str, Any], Any]) -> Callable[[bytes], Any]:
         except TarryError:
             raise
         except Exception as error:
-            raise SerializationError(
-                f"The stored value cannot be read ({type(error).__name__})."
-            ) from error
+            raise _unreadable(error) from error
 
     return read
+
+
+def _unreadable(error: Exception) -> SerializationError:
+    return SerializationError(f"The stored value cannot be read ({type(error).__name__}).")
 
 
 def _restore(class_id: str, data: Any) -> Any:
@@ -308,4 +310,7 @@ _unpack_canonical = msgpack.Decoder(ext_hook=_canonical_extension).decode
 
 def digest(data: bytes) -> bytes:
     """The same for values that differ only in the order of their dicts and sets."""
-    return blake2b(_pack_sorted(_unpack_canonical(data)), digest_size=16).digest()
+    try:
+        return blake2b(_pack_sorted(_unpack_canonical(data)), digest_size=16).digest()
+    except Exception as error:
+        raise _unreadable(error) from error

@@ -105,6 +105,7 @@ class Extras(Struct, omit_defaults=True):
     reserved: list[str] = []
     refused_by: list[str] = []  # workers whose code diverges from the log
     hangs: int = 0
+    shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
 
 
 _read_extras = msgpack.Decoder(Extras).decode

@@ -109,11 +109,6 @@ SELECT r.* FROM (
 ) AS a CROSS JOIN tarry.runs AS r
 WHERE r.id = a.run_id ORDER BY r.created_at DESC, r.id DESC;
 
--- name: attribute_frequency
-SELECT count(*) FROM (
-    SELECT 1 FROM tarry.attributes WHERE key = :key AND value = :value LIMIT :limit
-) AS sample;
-
 -- name: runs_with_key
 SELECT r.* FROM tarry.start_keys AS k CROSS JOIN tarry.runs AS r
 WHERE k.key = :key AND r.id = k.run_id
