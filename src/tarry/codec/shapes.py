@@ -1,6 +1,7 @@
 """A payload class as JSON Schema, for senders that do not have the class."""
 
 import json
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +12,9 @@ from tarry.ids import short_hash
 
 _OPAQUE = "x-custom-validation"
 _PLAIN = {"boolean": bool, "integer": int, "number": float, "string": str, "null": type(None)}
-_RESHAPING = {"function-before", "function-wrap", "function-plain"}
+# Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.
+_LENIENT_KINDS = {"function-before", "function-wrap", "function-plain", "complex"}
+_LENIENT_OPTIONS = {"coerce_numbers_to_str", "on_error", "pydantic_js_annotation_functions"}
 SCHEMAS: dict[str, str] = {}  # by id, for a worker to store beside its hooks
 
 
@@ -26,7 +29,7 @@ def shape_of(payload_type: type) -> str:
     else:
         definitions = wrapped.get("$defs", {})
         schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
-        if _reshapes(adapter.core_schema):
+        if _is_lenient(adapter.core_schema):
             schema[_OPAQUE] = True
     text = json.dumps(schema)
     shape_id = short_hash(text)
@@ -41,12 +44,16 @@ def resolve(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, An
     return target | {key: value for key, value in schema.items() if key != "$ref"}
 
 
-def _reshapes(core: Any) -> bool:
-    """Whether a validator sees the input first, and so may accept what the schema does not."""
+def _is_lenient(core: Any) -> bool:
+    """Whether the class may accept what its schema does not."""
+    if isinstance(core, type) and issubclass(core, Enum):
+        return any("_missing_" in vars(base) for base in core.__mro__ if base is not Enum)
     if isinstance(core, dict):
         kind = core.get("type")
-        return (isinstance(kind, str) and kind in _RESHAPING) or any(map(_reshapes, core.values()))
-    return isinstance(core, list | tuple) and any(map(_reshapes, core))
+        if (isinstance(kind, str) and kind in _LENIENT_KINDS) or _LENIENT_OPTIONS & core.keys():
+            return True
+        core = list(core.values())
+    return isinstance(core, list | tuple) and any(map(_is_lenient, core))
 
 
 def check_fit(payload: bytes, schema_text: str) -> None:

@@ -1,5 +1,7 @@
 """Accepting a payload: resume, deliver, post and ask are all this one rule."""
 
+from msgspec.structs import replace
+
 from tarry import limits
 from tarry.codec import shapes
 from tarry.codec.wire import pack
@@ -28,17 +30,21 @@ def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
     row = tx.get(TokenRow, send.token)
     earlier = tx.get(ResumeRow, (send.token, send.resume_id)) if may_be_known(send) else None
     if earlier is not None:
-        if earlier.digest != send.digest:
+        hook = _hook_that_got(tx, earlier, row) if earlier.run_id else None
+        if earlier.run_id and hook is None:
+            earlier = None
+        elif earlier.digest != send.digest:
             raise HookResumeConflictError(send.resume_id)
-        if earlier.run_id is not None:
-            return _hook_that_got(tx, earlier, row)
+        elif hook is not None:
+            return hook
     if row is not None and row.live and send.hook_id in (None, row.hook_id):
         return _accept(tx, row, send)
     if send.keep is None or (row is not None and row.is_retained(tx.now)):
         was_claimed = send.hook_id or (row is not None and row.hook_id)
         raise HookNotFoundError(send.token, "ended" if was_claimed else "unknown")
     row = row or TokenRow(send.token)
-    limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))
+    if earlier is None:
+        limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))
     owner = row.reserved_for or _start_owner(tx, row, send, sender)
     if earlier is None:
         resume = ResumeRow(send.token, send.resume_id, send.digest)
@@ -47,10 +53,13 @@ def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
     return None if owner is None else HookInfo(send.token, "", owner, 0, None)
 
 
-def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo:
+def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo | None:
+    """None if its run is pruned. Pruning misses an id that was held for two of a run's tokens."""
     if row is not None and row.hook_id == resume.hook_id:
         return row.info()
-    (past,) = tx.get_all(PastHookRow, [(resume.token, resume.hook_id)])
+    past = tx.get(PastHookRow, (resume.token, resume.hook_id))
+    if past is None:
+        return None
     return HookInfo(past.token, past.hook_id, past.run_id, past.created_at, past.metadata)
 
 
@@ -82,8 +91,9 @@ def _event(tx: Tx, send: Send, hook_id: str) -> HookReceived:
 def _start_owner(tx: Tx, row: TokenRow, send: Send, sender: RunRow | None) -> str | None:
     if send.start is None:
         return None
-    (run,) = tx.get_all(RunRow, [runs.start(tx, send.start, sender)])
-    if run.ended_at is not None:  # its key led to a run that is over
+    start = replace(send.start, repeated=True) if send.repeated else send.start
+    (run,) = tx.get_all(RunRow, [runs.start(tx, start, sender)])
+    if run.ended_at is not None:  # its key, or an earlier attempt, led to a run that is over
         return None
     row.reserved_for = run.id
     run.set_extras(reserved=[*run.extras().reserved, row.token])
