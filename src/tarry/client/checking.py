@@ -5,9 +5,11 @@ import base64
 from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any
 
+from msgspec import DecodeError, convert
+
 from tarry.codec.wire import pack
 from tarry.errors import SerializationError
-from tarry.events import AnyEvent, HookCreated, decode_events
+from tarry.events import AnyEvent, HookCreated, RunCreated, decode_events
 from tarry.runtime.definitions import Workflow
 from tarry.runtime.machine import Machine
 from tarry.store import reading
@@ -45,9 +47,14 @@ async def check_exported(exported: Mapping[str, Any], workflow: Workflow[..., An
                 f"this release reads format {EXPORT_FORMAT}."
             )
         events = decode_events(base64.b64decode(exported["events"], validate=True))
-        run_id, applied, patches = exported["run_id"], int(exported["applied"]), exported["patches"]
-    except (KeyError, TypeError, ValueError) as error:
+        run_id, applied, patches = convert(
+            [exported["run_id"], exported["applied"], exported["patches"]],
+            tuple[str, int, list[str]],
+        )
+    except (KeyError, TypeError, ValueError, DecodeError) as error:
         raise SerializationError(f"The export is damaged: {error!r:.200}") from None
+    if not events or not isinstance(events[0], RunCreated):
+        raise SerializationError("The export is damaged: its log does not begin with run_created.")
 
     async def pages() -> AsyncIterable[list[AnyEvent]]:
         yield events

@@ -12,7 +12,13 @@ from tarry.client.connection import Client
 from tarry.codec import wire
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
-from tarry.errors import ContextError, EntityConflictError, RunNotFoundError, TypeValidationError
+from tarry.errors import (
+    ContextError,
+    EntityConflictError,
+    RunNotFoundError,
+    TypeValidationError,
+    UsageError,
+)
 from tarry.runtime.current import StepScope, machine_or_none, step_scope
 from tarry.store import channels, reading
 from tarry.store.backend import UnavailableError
@@ -42,26 +48,39 @@ class _Buffer:
         self._client = connection.current()
         self._target = (run_id, name)
         self._writer = (scope.run_id, scope.worker_id or "")
+        self._step_id = scope.step_id
         self._values: list[bytes] = []
         self._size = 0
         self._closing = self._closed = False
         self._sending: asyncio.Task[None] | None = None
 
+    # A plain `def` step calls these from a loop of its own, which ends before the sending does.
+
     async def write(self, value: bytes) -> None:
+        await self._client.run(self._write(value))
+
+    async def close(self) -> None:
+        await self._client.run(self._close())
+
+    async def drain(self) -> None:
+        await self._client.run(self._drain())
+
+    async def _write(self, value: bytes) -> None:
         if self._closed:
             raise EntityConflictError(f"The stream {self._target[1]!r} is closed.")
         self._values.append(value)
         self._size += len(value)
         sending = self._send_soon()
         if sending.done() or len(self._values) >= _BUFFER_CHUNKS or self._size >= _BUFFER_BYTES:
-            await self.drain()
+            await self._drain()
 
-    async def close(self) -> None:
-        self._closing, self._closed = not self._closed, True
-        self._send_soon()
-        await self.drain()
+    async def _close(self) -> None:
+        if not self._closed:
+            self._closing = self._closed = True
+            self._send_soon()
+        await self._drain()
 
-    async def drain(self) -> None:
+    async def _drain(self) -> None:
         if self._sending is not None:
             await asyncio.shield(self._sending)
 
@@ -73,17 +92,17 @@ class _Buffer:
     async def _send(self) -> None:
         store = self._client.store
         while self._values or self._closing:
-            write_id = ids.new_id(store.clock.now())
+            write_id = f"{self._step_id} {ids.new_id(store.clock.now())}"
             request = WriteStream(
                 *self._target, write_id, self._values, self._closing, self._writer
             )
             self._values, self._size, self._closing = [], 0, False
             while True:
                 try:
-                    await self._client.run(store.call(request))
+                    await store.call(request)
                     break
                 except UnavailableError:  # an outage costs the step no attempt
-                    continue
+                    request.repeated = True
         self._sending = None
 
 
@@ -215,6 +234,8 @@ async def read_stream(
     client, codec = connection.current(), codec_for(type)
     limits.check_name("run id", run_id)
     limits.check_name("stream name", name)
+    if start_index is not None and not (isinstance(start_index, int) and abs(start_index) < 2**62):
+        raise UsageError(f"start_index must be the place of a chunk, not {start_index!r:.40}.")
     first, count = start_index or 0, 4
     if first < 0:
         first = max(0, (await client.run(info(client, run_id, name))).tail_index + 1 + first)

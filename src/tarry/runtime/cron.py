@@ -1,11 +1,13 @@
 """The ticks of a cron line in a time zone."""
 
-from datetime import datetime, timedelta
+from bisect import bisect_right
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from tarry.clock import END_OF_TIME, SECOND, to_datetime, to_micros
 from tarry.errors import UsageError
 
+_LONGEST_GAP = 9 * 366 * 86400 * SECOND  # 29 February skips a turn in 2100
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -44,11 +46,6 @@ class Schedule:
     def latest(self, now: int) -> int:
         """The last tick at or before `now`, or 0."""
         # Searched forwards, so that both directions agree on the ticks around a DST change.
-        reach = SECOND
-        while (tick := self.next_after(now - reach)) > now:
-            reach *= 2
-            if timedelta(microseconds=reach).days > 366 * 16:
-                return 0
-        while (following := self.next_after(tick)) <= now:
-            tick = following
-        return tick
+        low, high = max(0, now - _LONGEST_GAP) // SECOND, now // SECOND
+        later = bisect_right(range(high), now, low, key=lambda at: self.next_after(at * SECOND))
+        return later * SECOND if later > low else 0

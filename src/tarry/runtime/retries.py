@@ -12,6 +12,7 @@ from tarry.errors import FatalError, RetryableError, UsageError
 Backoff = Duration | Callable[[int], Duration]
 
 _LONGEST_PAUSE_SECONDS = 300
+_MOST_JITTER = 1.25
 _jitter = random.SystemRandom()
 
 
@@ -33,7 +34,8 @@ class RetryPolicy:
         if isinstance(error, RetryableError) and error.retry_after is not None:
             return durations.parse(error.retry_after).deadline(now)
         if self._backoff is None:
-            seconds = 2 ** min(attempts_used - 1, 10) * _jitter.uniform(1, 1.25)
-            return now + round(min(seconds, _LONGEST_PAUSE_SECONDS) * SECOND)
+            # Capped before the jitter, so that steps that failed together stay apart at the cap.
+            least = min(2 ** min(attempts_used - 1, 10), _LONGEST_PAUSE_SECONDS / _MOST_JITTER)
+            return now + round(least * _jitter.uniform(1, _MOST_JITTER) * SECOND)
         pause = self._backoff(attempts_used) if callable(self._backoff) else self._backoff
         return durations.parse(pause).deadline(now)

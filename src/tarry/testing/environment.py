@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Coroutine
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 from tarry import durations
 from tarry.client.connection import Client
@@ -21,17 +21,34 @@ from tarry.testing.virtual_clock import VirtualClock
 
 T = TypeVar("T")
 _QUIET_ROUNDS = 12  # of the loop, enough for a ring to reach a job and the job the store
+_BUSY_SECONDS = 0.001
+_IDLE_SECONDS = 0.005
 
 
-class Environment(Worker):
+class _StandIn(Client):
+    """Stands in from the moment that its store is open, so that lifespans join it too."""
+
+    async def __aenter__(self) -> Self:
+        await super().__aenter__()
+        Client.stand_in = cast(Worker, self)
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        Client.stand_in = None
+        await super().__aexit__(*error)
+
+
+class Environment(Worker, _StandIn):
     """Replays every run at every wake. Clients and workers that open meanwhile join it."""
 
     def __init__(self, workflows: Workflows | list[Workflows], *, start: datetime | None = None):
         super().__init__(workflows, max_resident=0, grace=0)
+        if start is not None and not isinstance(start, datetime):
+            raise UsageError(f"start= takes an aware datetime, not {start!r:.80}.")
         begins = int(time.time()) * SECOND if start is None else durations.parse(start).micros
         self._clock = VirtualClock(begins)
         self._mocks: dict[Step[..., Any], Callable[..., Any]] = {}
-        self._steps_waiting = 0
+        self._awaited_by_steps: dict[asyncio.Task[Any], str] = {}  # such a step lets time pass
 
     def _backend(self) -> Backend:
         backend = Sqlite(Path(self._folder.name) / "tarry.db")
@@ -42,17 +59,19 @@ class Environment(Worker):
         if Client.stand_in is not None:
             raise ContextError("Another test environment is already open.")
         self._folder = tempfile.TemporaryDirectory(prefix="tarry-")
-        await super().__aenter__()
+        try:
+            await super().__aenter__()
+        except BaseException:
+            self._folder.cleanup()
+            raise
         assert self.host is not None
         self.host.mocks = self._mocks
-        Client.stand_in = self
         return self
 
     async def __aexit__(self, *error: object) -> None:
         try:
             await super().__aexit__(*error)
         finally:
-            Client.stand_in = None
             self._folder.cleanup()
 
     def now(self) -> datetime:
@@ -66,10 +85,12 @@ class Environment(Worker):
 
     async def settle(self) -> None:
         """Returns once every run waits for time to pass or for the outside, or has ended."""
-        await self.run(self._advance_to(self._clock.now()))
+        await self.advance(0)
 
     async def advance(self, duration: durations.Duration) -> None:
         """Lets that much time pass, with each timer firing in its turn."""
+        if Client.stand_in is not self:
+            raise ContextError("The environment is not open. Use it in `async with`.")
         await self.run(self._advance_to(durations.parse(duration).deadline(self._clock.now())))
 
     async def _advance_to(self, when: int) -> None:
@@ -80,26 +101,34 @@ class Environment(Worker):
 
     async def waiting_for(self, work: Coroutine[Any, Any, T]) -> T:
         task = asyncio.ensure_future(work)
-        in_step = step_scope.get() is not None
-        self._steps_waiting += in_step
+        if scope := step_scope.get():
+            self._awaited_by_steps[task] = scope.step_id
+            task.add_done_callback(self._awaited_by_steps.pop)
         try:
             while not task.done():
                 await self._quiet(unless=task.done)
                 if not task.done() and not self._clock.skip():
-                    await asyncio.wait([task], timeout=0.005)
+                    await asyncio.wait([task], timeout=_IDLE_SECONDS)
             return task.result()
         finally:
-            self._steps_waiting -= in_step
             task.cancel()
 
     async def _quiet(self, unless: Callable[[], bool] = lambda: False) -> None:
-        host, quiet_rounds, rounds = self.host, 0, 0
-        assert host is not None
+        quiet_rounds, alarms_rung = 0, self._clock.alarms_rung
         while quiet_rounds < _QUIET_ROUNDS and not unless():
-            is_busy = (
-                not self.store.is_idle
-                or len(host.attempts) > self._steps_waiting
-                or any(actor.busy for actor in host.residents.by_id.values())
-            )
-            quiet_rounds, rounds = 0 if is_busy else quiet_rounds + 1, rounds + 1
-            await asyncio.sleep(0.001 if is_busy and rounds > 2000 else 0)
+            # An alarm that another waiter rang needs its rounds too.
+            if self._is_busy() or alarms_rung != self._clock.alarms_rung:
+                quiet_rounds, alarms_rung = 0, self._clock.alarms_rung
+                await asyncio.sleep(_BUSY_SECONDS)
+            else:
+                quiet_rounds += 1
+                await asyncio.sleep(0)
+
+    def _is_busy(self) -> bool:
+        host = self.host
+        assert host is not None
+        return (
+            not self.store.is_idle
+            or len(host.attempts) > len(set(self._awaited_by_steps.values()))
+            or any(actor.busy for actor in host.residents.by_id.values())
+        )

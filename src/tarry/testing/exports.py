@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 from tarry.client.checking import check_exported
 from tarry.errors import SerializationError, UsageError
 from tarry.runtime.definitions import Workflows, by_name
+
+_NOT_SPACE = re.compile(r"\S")
 
 
 async def replay(workflows: Workflows | list[Workflows], path: str | os.PathLike[str]) -> None:
@@ -24,13 +27,14 @@ def _runs_in(path: Path) -> Iterator[dict[str, Any]]:
     """One JSON object after another, on lines of their own or spread out by a formatter."""
     problem = f"{path} is not what `tarry export` prints"
     try:
-        text, decoder, place = path.read_text("utf-8-sig").strip(), json.JSONDecoder(), 0
+        text, decoder, place = path.read_text("utf-8").strip(), json.JSONDecoder(), 0
         while True:
             exported, place = decoder.raw_decode(text, place)
             if not isinstance(exported, dict) or not isinstance(exported.get("workflow"), str):
                 raise SerializationError(f"{problem}: it holds something that is no run.")
             yield exported
-            if (place := text.find("{", place)) < 0:
+            if (following := _NOT_SPACE.search(text, place)) is None:
                 return
+            place = following.start()
     except ValueError as error:
         raise SerializationError(f"{problem}: {error}") from None

@@ -20,6 +20,7 @@ class VirtualClock(Clock):
         self._now = now
         self._alarms: list[tuple[int, int, _Alarm]] = []
         self._order = itertools.count()
+        self.alarms_rung = 0
 
     def now(self) -> int:
         return self._now
@@ -35,6 +36,7 @@ class VirtualClock(Clock):
             when, _, alarm = heapq.heappop(self._alarms)
             if alarm.callback is not None:
                 self.move_to(when)
+                self.alarms_rung += 1
                 alarm.callback()
                 return True
         return False

@@ -6,8 +6,10 @@ from msgspec.structs import replace
 
 from tarry import events
 from tarry.clock import SECOND
+from tarry.codec import wire
+from tarry.codec.failures import Failure
 from tarry.commands import AwaitRun, Inspect, SetAttributes
-from tarry.errors import EntityConflictError
+from tarry.errors import EntityConflictError, HookConflictError
 from tarry.events import AnyEvent
 from tarry.store.requests import Retry
 from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
@@ -26,7 +28,7 @@ class _Plan(NamedTuple):
     acted_since: bool
 
 
-def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int) -> _Plan:
+def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str]) -> _Plan:
     before, later = old[:cut_seq], old[cut_seq:]
     failed = {e.op for e in later if isinstance(e, events.StepFailed) and e.op < cut_op}
     new_hooks = {e.hook_id for e in later if isinstance(e, events.HookCreated) and e.op >= cut_op}
@@ -46,13 +48,29 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int) -> _Plan:
     # An awaited run's ending was not kept for a failed waiter: unrecorded, the wait is made again.
     answered = {e.op for e in before + after if isinstance(e, events.AwaitedRunEnded)}
 
+    # Likewise a claim whose conflict failed the run is made again.
+    conflicts = {e.token: e.op for e in before + after if isinstance(e, events.HookConflict)}
+
     def stands(event: AnyEvent) -> bool:
+        if isinstance(event, events.HookConflict):
+            return event.token not in in_conflict or event.op != conflicts[event.token]
         if not isinstance(event, events.CallMade) or event.name != AwaitRun.logged_as:
             return True
         return event.op in answered or event.failure is not None
 
     kept_before, kept_after = list(filter(stands, before)), list(filter(stands, after))
     return _Plan(kept_before, sorted(failed), kept_after, orphans, acted_since)
+
+
+def _tokens_in_conflict(failure: Failure) -> set[str]:
+    related = [failure]
+    for each in related:
+        related += [*each.members, *([each.cause] if each.cause else [])]
+    return {
+        wire.decode_leniently(each.attributes["token"])
+        for each in related
+        if (each.module, each.name) == (HookConflictError.__module__, HookConflictError.__name__)
+    }
 
 
 def _is_refusal(event: AnyEvent) -> bool:
@@ -79,7 +97,8 @@ def retry(tx: Tx, retry: Retry) -> None:
         raise EntityConflictError(f"Run {run.id} is {run.status}; only a failed run is retried.")
     *old, ending = log.whole(tx, run)
     assert isinstance(ending, events.RunFailed)
-    plan = _plan(old, *(ending.cut or (len(old), 0)))
+    cut_seq, cut_op = ending.cut or (len(old), 0)
+    plan = _plan(old, cut_seq, cut_op, _tokens_in_conflict(ending.failure))
     if plan.acted_since and not retry.force:
         raise EntityConflictError(
             f"Steps of run {run.id} ran after its failure, and may have undone earlier ones. "
