@@ -13,7 +13,7 @@ from tarry.web.ui.routes import router
 
 __all__ = ["DEFAULT_PORT", "app", "serve"]
 
-DEFAULT_PORT = 8277
+DEFAULT_PORT = 8787
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 

@@ -36,7 +36,7 @@ async def resume_form(store: Store, token: str) -> ResumeForm | None:
         "shape": row.shape,
         "resume_id": f"ui-{secrets.token_hex(12)}",  # so that sending it twice delivers it once
     }
-    return ResumeForm(row.hook_id, schema and schema.get("title"), forms.fields(schema), hidden)
+    return ResumeForm(row.hook_id, (schema or {}).get("title"), forms.fields(schema), hidden)
 
 
 async def _schema(store: Store, shape: str) -> forms.Schema | None:

@@ -13,6 +13,7 @@ from tarry.operating.values import as_text
 from tarry.web.ui.visit import Page
 
 VALUE_CHARACTERS = 200_000
+_LEFT_OUT_OF_GIST = ("error", "resume_id", "attributes", "retry_at")
 _UNITS = [("d", 86400 * SECOND), ("h", 3600 * SECOND), ("min", 60 * SECOND), ("s", SECOND)]
 
 
@@ -34,12 +35,26 @@ def relative(moment: datetime, now: int) -> str:
     ahead = to_micros(moment) - now
     if abs(ahead) < SECOND:
         return "just now"
-    rounded = length(abs(ahead) // SECOND * SECOND)
+    grain = SECOND if abs(ahead) < 60 * SECOND else 60 * SECOND
+    rounded = length(abs(ahead) // grain * grain)
     return f"in {rounded}" if ahead > 0 else f"{rounded} ago"
 
 
 def stamp(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC"
+
+
+def gist(details: dict[str, Any]) -> str:
+    """An event's details on one line, with an error first."""
+    parts = ["{type}: {message}".format_map(details["error"])] if "error" in details else []
+    for name, value in details.items():
+        if name in _LEFT_OUT_OF_GIST or value is None or (name, value) == ("attempt", 1):
+            continue
+        if name in ("arguments", "result", "payload", "value"):
+            parts.append(as_text(value))
+        else:
+            parts.append(name if value is True else f"{name} {as_text(value)}")
+    return " · ".join(parts)
 
 
 def in_full(value: Any) -> str:
@@ -69,6 +84,7 @@ def _templates() -> Environment:
         duration=length,
         relative=relative,
         stamp=stamp,
+        gist=gist,
         in_full=in_full,
         figure=count,
         as_text=as_text,

@@ -34,7 +34,7 @@ _STATUSES: list[tuple[type[Exception], int]] = [
 def router(read_only: bool) -> Router:
     def route(path: str, handler: Handler, *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await _answer(request, handler, read_only)
+            return await _answer(request, handler, read_only, takes_form="POST" in methods)
 
         return Route(path, endpoint, methods=methods)
 
@@ -72,10 +72,12 @@ async def _not_found(visit: Visit) -> Page:
     raise NotFoundError("There is no such page.")
 
 
-async def _answer(request: Request, handler: Handler, read_only: bool) -> Response:
+async def _answer(
+    request: Request, handler: Handler, read_only: bool, *, takes_form: bool
+) -> Response:
     base, status, now = quote(request.scope.get("root_path", "").rstrip("/")), 200, 0
     try:
-        given = await _form(request) if request.method == "POST" else request.query_params
+        given = await _form(request) if takes_form else request.query_params
         client = connection.current()
         page = await client.run(handler(Visit(client.store, request.path_params, given)))
         now = client.store.clock.now()

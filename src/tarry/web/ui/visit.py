@@ -17,7 +17,7 @@ class NotFoundError(TarryError):
 class Visit:
     store: Store
     path: dict[str, str]
-    given: ImmutableMultiDict[str, str]  # the query of a GET, or the form of a POST
+    given: ImmutableMultiDict[str, str]  # the form if the page takes one, or else the query
 
     def text(self, name: str) -> str:
         return self.given.get(name, "")
