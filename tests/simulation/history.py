@@ -8,15 +8,17 @@ from unittest.mock import patch
 
 from tarry.clock import SECOND
 from tarry.runtime.definitions import by_name
-from tests.simulation import hook_stories, invariants, run_stories, workflows
+from tests.simulation import hook_stories, improvising, invariants, run_stories, workflows
 from tests.simulation.backend import empty_database
 from tests.simulation.cluster import Cluster
 from tests.simulation.ledger import Ledger
 from tests.simulation.stage import Stage
 from tests.simulation.timeline import Timeline
 
-STORIES = {story.__name__: story for story in hook_stories.STORIES + run_stories.STORIES}
-_STORIES_AT_ONCE = 3
+STORIES = {
+    story.__name__: story
+    for story in (*hook_stories.STORIES, *run_stories.STORIES, improvising.improvisation)
+}
 _SECONDS_TO_FINISH = 45  # once the faults have stopped
 
 
@@ -31,7 +33,7 @@ class _Logger:
 def simulate(seed, stories=None):
     """Returns the history's ledger, with any violations in it."""
     random = Random(seed)
-    stories = stories or random.sample(list(STORIES), _STORIES_AT_ONCE)
+    stories = stories or [*random.sample(list(STORIES), 2), "improvisation"]
     timeline, database = Timeline(), empty_database()
     ledger = Ledger(timeline, database, stories)
     timeline.on_error = ledger.loop_error

@@ -107,7 +107,7 @@ def check_endings(ledger):
         ledger.expect(is_whole, "a log has no gap", run_id, number)
         if endings and isinstance(log[-1], events.RunFailed):
             failure = log[-1].failure
-            is_foreseen = log[0].workflow in ("contend", "breakable", "evolving")
+            is_foreseen = log[0].workflow in ("contend", "breakable", "evolving", "improvise")
             ledger.expect(
                 is_foreseen, "no fault fails a run", run_id, failure.name, failure.message
             )
@@ -157,25 +157,27 @@ def _essence(ending):
 
 def check_steps(ledger):
     labels = {key: step_labels(log) for key, log in ledger.logs.items()}
-    started, completed = defaultdict(list), {}
+    started, completed, retried = defaultdict(list), defaultdict(list), defaultdict(list)
     for at, run_id, number, event in ledger.entries():
-        if isinstance(event, events.StepStarted | events.StepCompleted):
-            key = run_id, labels[run_id, number].get(event.op)
-            if isinstance(event, events.StepStarted):
-                started[key].append(at)
-            else:
-                completed.setdefault(key, at)
+        if isinstance(event, events.RunRetried):
+            retried[run_id].append(at)
+        elif isinstance(event, events.StepStarted | events.StepCompleted):
+            times = started if isinstance(event, events.StepStarted) else completed
+            times[run_id, labels[run_id, number].get(event.op)].append(at)
     counts = Counter()
     for execution in ledger.executions:
-        key = execution.run_id, execution.label
-        counts[key] += 1
-        is_committed = counts[key] <= sum(at < execution.began for at in started[key])
+        key, began = (execution.run_id, execution.label), execution.began
+        # A retry forgets the steps from the failure on. Those that it keeps are logged again.
+        since = max((at for at in retried[execution.run_id] if at < began), default=0)
+        counts[key, since] += 1
+        is_committed = counts[key, since] <= sum(at < began for at in started[key])
         ledger.expect(is_committed, "an attempt is committed before it starts", key)
-        is_open = execution.began < completed.get(key, execution.began + 1)
-        ledger.expect(is_open, "a recorded step never runs again", key, execution.node.name)
+        is_recorded = any(since <= at < began for at in completed.get(key, ()))
+        ledger.expect(not is_recorded, "a recorded step never runs again", key, execution.node.name)
         if execution.step == "once":
-            ledger.expect(counts[key] == 1, "a step without retries runs once at most", key)
-    ledger.expect(completed.keys() <= counts.keys(), "a recorded step has run", completed)
+            ledger.expect(counts[key, since] == 1, "a step without retries runs once at most", key)
+    never_ran = [key for key in completed if not any(key == ran for ran, _ in counts)]
+    ledger.expect(not never_ran, "a recorded step has run", never_ran)
 
 
 def check_limits(ledger):

@@ -156,10 +156,14 @@ class Ledger:
 
 
 def _subject(request):
+    if isinstance(request, requests.SetPermits):
+        return f"{request.step} using {request.using} wanting {request.wanted}"
     return getattr(request, "run_id", None) or getattr(request, "resume_id", "")
 
 
 def _verdict(answer):
     if isinstance(answer, list):
         return [taken.run.id for taken in answer]
+    if isinstance(answer, requests.Grant):
+        return answer
     return type(answer).__name__ if isinstance(answer, Exception | requests.Stale) else ""

@@ -106,19 +106,17 @@ async def retrying(stage):
     async def revive():
         failure = await stage.outcome(run)
         stage.expect(isinstance(failure, tarry.WorkflowRunFailedError), "a step's failure", failure)
-        await stage.each(2, lambda _: retry(stage, run), within=0.2)
+        await stage.each(2, lambda _: stage.retry(run), within=0.2)
 
     await asyncio.gather(revive(), stage.each(3, lambda n: stage.send(f"note {n}", wait=60), 0.6))
     await stage.insist(Note("end").resume, stage.token, "end", wait=60)
     seen, accepted = await stage.outcome(run), stage.accepted_texts()
     stage.expect(seen == accepted[:-1], "a retry loses no payload", seen, accepted)
+    first_log, second_log = (stage.ledger.logs[run.run_id, number] for number in (0, 1))
+    done = next(event for event in first_log if isinstance(event, events.StepCompleted))
+    stage.expect(done in second_log, "a retry keeps what came before the failure", run)
     revivals = stage.ledger.events_of(run.run_id, events.RunRetried)
     stage.expect(len(revivals) == 1, "a failure is retried once", run)
-
-
-async def retry(stage, run):
-    with suppress(tarry.EntityConflictError):  # an earlier try has revived it
-        await stage.insist(run.retry, force=True)
 
 
 async def deploy(stage):
@@ -140,7 +138,7 @@ async def deploy(stage):
         outcome = await stage.outcome(run)
         if getattr(outcome, "error_code", None) == "REPLAY_DIVERGENCE":
             # An old worker met it while no new one was up.
-            await retry(stage, run)
+            await stage.retry(run)
             outcome = await stage.outcome(run)
         labels = step_labels(stage.ledger.events_of(run.run_id, events.StepStarted)).values()
         branch = "new" if "extra" in labels else "old"

@@ -39,6 +39,10 @@ class Stage:
         except (tarry.WorkflowRunFailedError, tarry.RunCancelledError) as error:
             return error
 
+    async def retry(self, run):
+        with suppress(tarry.EntityConflictError):  # an earlier try has revived it
+            await self.insist(run.retry, force=True)
+
     async def send(self, text, wait=None):
         """Sends a note in one of the ways that there are, unless no hook is there to have it."""
         way = self.random.choice((self._resume, self._resume_once, self._carry))

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from tarry.durations import parse_rate
+from tarry.runtime.retries import RetryPolicy
 from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
 from tarry.store.rules import claims, flush, ownership
 from tarry.store.snapshot import Tx
+from tests.simulation import workflows
 from tests.simulation.history import STORIES, simulate
 
 ROOT = Path(__file__).parents[2]
@@ -101,3 +104,19 @@ def test_removing_the_owner_check_on_release_is_caught(monkeypatch):
     seed, _ = first_to_break("a token has one owner at most", "contention")
     monkeypatch.undo()
     assert simulate(seed, ["contention"]).violations == []
+
+
+@pytest.mark.parametrize(
+    ("step", "setting", "looser", "invariant"),
+    [
+        ("limited", "concurrency", workflows.CONCURRENCY + 1, "a concurrency limit holds"),
+        ("rated", "rate", parse_rate(f"{workflows.STARTS_A_SECOND + 1}/s"), "a rate limit holds"),
+        ("once", "retries", RetryPolicy(1, None), "a step without retries runs once at most"),
+    ],
+    ids=["concurrency", "rate", "retries"],
+)
+def test_a_step_limit_that_is_off_by_one_is_caught(monkeypatch, step, setting, looser, invariant):
+    monkeypatch.setattr(workflows.app.steps[step], setting, looser)
+    seed, _ = first_to_break(invariant, "steps")
+    monkeypatch.undo()
+    assert simulate(seed, ["steps"]).violations == []

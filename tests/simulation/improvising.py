@@ -1,0 +1,134 @@
+"""Random programs that mix every feature, to reach what no written story thought of."""
+
+import asyncio
+from contextlib import suppress
+
+import tarry
+from tests.simulation import workflows
+from tests.simulation.workflows import Note, app
+
+_STEPS = ("work", "work", "once", "flaky", "limited", "rated", "interruptible")
+_LEAVES = (
+    *("step", "step", "step", "sleep", "create", "await", "await", "dispose", "close"),
+    *("child", "stray_child", "attribute", "resume", "fragile", "continue"),
+)
+_BRANCHES = ("sequence", "gather", "group", "race", "timeout", "background", "guarded")
+_REFUSALS = (tarry.HookConflictError, tarry.HookDisposedError, tarry.HookNotFoundError)
+
+
+def random_move(random, depth):
+    """A move is [name, seconds, kind of step, inner moves]."""
+    is_leaf = depth == 0 or random.random() < 0.35
+    inner = [] if is_leaf else [random_move(random, depth - 1) for _ in range(2)]
+    name = random.choice(_LEAVES if is_leaf else _BRANCHES)
+    return [name, random.choice((0.001, 0.05, 0.3)), random.choice(_STEPS), inner]
+
+
+class _Performance:
+    def __init__(self, token, moves, generation):
+        self.token, self.moves, self.generation = token, moves, generation
+        self.hook = Note.wait(token=token)
+        self.seen = []
+        self.tasks = []
+
+    async def make(self, move, place):
+        name, seconds, step, inner = move
+        parts = [lambda n=n: self.make(inner[n], f"{place}.{n}") for n in range(len(inner))]
+        with suppress(*_REFUSALS):
+            if inner:
+                await self._branch(name, seconds, *parts)
+            else:
+                await self._leaf(name, seconds, step, place)
+        self.seen.append([place, tarry.time_ns(), tarry.random().randrange(100)])
+
+    async def _branch(self, name, seconds, first, second):
+        match name:
+            case "sequence":
+                await first()
+                await second()
+            case "gather":
+                await asyncio.gather(first(), second())
+            case "group":
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(first())
+                    group.create_task(second())
+            case "race":
+                tasks = [asyncio.create_task(first()), asyncio.create_task(second())]
+                for loser in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[1]:
+                    loser.cancel()
+            case "timeout":
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(first(), seconds)
+                await second()
+            case "background":
+                self.tasks.append(asyncio.create_task(first()))
+                await second()
+            case "guarded":
+                try:
+                    await first()
+                finally:
+                    await second()
+
+    async def _leaf(self, name, seconds, step, label):
+        match name:
+            case "step":
+                with suppress(tarry.FatalError):
+                    await app.steps[step](label, seconds)
+            case "sleep":
+                await tarry.sleep(seconds)
+            case "create":
+                self.hook.dispose()
+                self.hook = Note.wait(token=self.token)
+            case "await":
+                with suppress(TimeoutError):
+                    self.seen.append((await asyncio.wait_for(self.hook, 2 * seconds)).text)
+            case "dispose":
+                self.hook.dispose()
+            case "close":
+                self.seen += [note.text for note in await self.hook.close()]
+            case "child" | "stray_child":
+                child = await tarry.start(workflows.nap, label, seconds)
+                if name == "child":
+                    with suppress(tarry.RunCancelledError):
+                        self.seen.append(await child.return_value())
+            case "attribute":
+                await tarry.set_attributes(place=label)
+            case "resume":
+                await Note(str(tarry.uuid4())).resume(f"{self.token} unclaimed", wait=seconds)
+            case "fragile":
+                await workflows.fragile(label)
+            case "continue" if self.generation == 0:
+                await tarry.continue_as_new(self.token, self.moves, 1)
+
+
+@app.workflow
+async def improvise(token: str, moves: list, generation: int) -> list:
+    """Its result holds the order of all that it did, with times and random numbers."""
+    performance = _Performance(token, moves, generation)
+    for place, move in enumerate(moves):
+        await performance.make(move, f"{generation}.{place}")
+    return performance.seen
+
+
+async def improvisation(stage):
+    random = stage.random
+    moves = [random_move(random, random.choice((1, 2, 3))) for _ in range(3)]
+    run = await stage.start(
+        improvise, stage.token, moves, 0, timeout=random.choice((None, None, 1))
+    )
+
+    async def interfere():
+        await stage.dawdle(2)
+        if interference := random.choice((None, None, run.cancel, run.terminate)):
+            with suppress(tarry.EntityConflictError):
+                await stage.insist(interference)
+
+    async def see_through():
+        if isinstance(await stage.outcome(run), tarry.WorkflowRunFailedError):
+            await stage.retry(run)
+        outcome = await stage.outcome(run)
+        is_mended = not isinstance(outcome, tarry.WorkflowRunFailedError)
+        stage.expect(is_mended, "a retry goes past the failure", outcome)
+
+    sending = stage.each(3, lambda n: stage.send(f"note {n}", wait=0.3), within=1.5)
+    await asyncio.gather(interfere(), see_through(), sending)
