@@ -46,6 +46,7 @@ class RunStarted(Event, tag="run_started"):
 class RunRetried(Event, tag="run_retried"):
     log: int
     steps: list[int]  # those that had failed, and get their attempts anew
+    first_op: int = 0  # steps from this one on are not those of the old log
 
 
 class CancelRequested(Event, tag="cancel_requested"):

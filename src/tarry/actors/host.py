@@ -61,7 +61,6 @@ class Host:
         self.leased_until = math.inf  # on the loop's clock: nobody can take its runs before then
         self.failed_at = -math.inf
         self.on_change: Callable[[], None] | None = None  # called once: a run or a step has ended
-        self.on_new_limit: Callable[[], None] = lambda: None
         self._sharing: dict[str, int] = {}
         self._turns: dict[str, int] = {}
         self._shapes: set[str] = set()
@@ -125,7 +124,6 @@ class Host:
     def gate_for(self, step: Step[..., Any]) -> Gate:
         if step.full_name not in self.gates:
             self.gates[step.full_name] = LimitedGate(self.store, self.slots, step)
-            self.on_new_limit()
         return self.gates[step.full_name]
 
     def attempt_ended(self, attempt: Attempt) -> None:

@@ -39,6 +39,9 @@ def _on_run_started(machine: "Machine", event: events.RunStarted) -> None:
 
 def _on_run_retried(machine: "Machine", event: events.RunRetried) -> None:
     machine.log_number = event.log
+    for issued in machine.operations.values():
+        if isinstance(issued, StepCall) and issued.op >= event.first_op and not issued.starts:
+            issued.log = event.log
     for op in event.steps:
         if isinstance(call := machine.operations.get(op), StepCall):
             _set_running(machine, call, False)

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from operator import iadd
-from typing import Any
+from typing import Any, get_type_hints
 
 from tarry.store import sql
 from tarry.store.rows import Row, RunRow, TokenRow, WorkerRow
@@ -114,6 +114,11 @@ def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int
         given = "" if count == 1 else f"FROM ({values}) AS v"
         return f"UPDATE {name} SET {', '.join(pairs[width:])} {given} WHERE {match}"
     if count > 1:
-        listed = ", ".join(f"column{place}" for place in range(1, width + 1))
+        # Without the cast, SQLite uses the index only up to the first integer column.
+        hints = get_type_hints(table)
+        listed = ", ".join(
+            f"CAST(column{place} AS BIGINT)" if hints[column] is int else f"column{place}"
+            for place, column in enumerate(columns, 1)
+        )
         match = f"({', '.join(columns)}) IN (SELECT {listed} FROM ({values}))"
     return f"DELETE FROM {name} WHERE {match}"
