@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Iterable, MutableMapping
 from functools import cache
 from typing import Any
@@ -37,7 +38,9 @@ def _render(logger: Any, method: str, fields: MutableMapping[str, Any]) -> Any:
 def _through_stdlib() -> Any:
     import structlog
 
-    return structlog.stdlib.BoundLogger(_stdlib, [structlog.stdlib.filter_by_level, _render], {})
+    stdlib = structlog.stdlib
+    steps: Any = [stdlib.filter_by_level, stdlib.PositionalArgumentsFormatter(), _render]
+    return stdlib.BoundLogger(_stdlib, steps, {})
 
 
 def get_logger() -> Any:
@@ -49,6 +52,12 @@ def get_logger() -> Any:
 
 def warn(event: str, **fields: Any) -> None:
     get_logger().warning(event, **fields)
+
+
+def error(event: str, failure: BaseException, **fields: Any) -> None:
+    """Only its class and frames: a message may quote a value, and a renderer may show locals."""
+    frames = "".join(traceback.format_tb(failure.__traceback__))
+    get_logger().error(event, error=type(failure).__name__, traceback=frames, **fields)
 
 
 def log_events(committed: Iterable[tuple[str, str, list[events.AnyEvent]]]) -> None:

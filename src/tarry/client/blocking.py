@@ -4,20 +4,60 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable
-from concurrent.futures import Future
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Self, TypeVar
+from collections.abc import AsyncIterable, Awaitable
+from concurrent.futures import CancelledError, Future
+from contextlib import suppress
+from typing import Any, Self, TypeVar, overload
 from weakref import WeakSet
 
 from tarry.client.connection import Client, entered
-from tarry.errors import ContextError
+from tarry.errors import ContextError, NondeterminismError, StoreError, UsageError
+from tarry.runtime import sites
+from tarry.runtime.current import machine_or_none
 from tarry.store.backend import Location
 
-if TYPE_CHECKING:
-    from anyio.from_thread import BlockingPortal
-
 T = TypeVar("T")
+
+
+class _ClientThread:
+    """An open client on a loop of its own. It has no finalizer, so a forked child may drop it."""
+
+    def __init__(self, location: Location | None) -> None:
+        self.client = Client(location)
+        self._closing: Future[None] = Future()
+        opened: Future[asyncio.AbstractEventLoop] = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(opened)), name="tarry-client", daemon=True
+        )
+        self._thread.start()
+        try:
+            self.loop = opened.result()
+        except BaseException:
+            self._closing.set_result(None)
+            raise
+
+    async def _serve(self, opened: "Future[asyncio.AbstractEventLoop]") -> None:
+        try:
+            await self.client.__aenter__()
+        except Exception as error:
+            return opened.set_exception(error)
+        opened.set_result(asyncio.get_running_loop())
+        await asyncio.wrap_future(self._closing)
+        await self.client.__aexit__()
+
+    def submit(self, call: Awaitable[Any] | AsyncIterable[Any]) -> "Future[Any]":
+        if asyncio._get_running_loop() in (self.loop, (Client.stand_in or self.client).store.loop):
+            raise ContextError("A blocking call here would block its own store. Use await.")
+
+        async def run() -> Any:
+            entered.set((self.client,))
+            return await call if isinstance(call, Awaitable) else [item async for item in call]
+
+        return asyncio.run_coroutine_threadsafe(run(), self.loop)
+
+    def close(self) -> None:
+        self._closing.set_result(None)
+        self._thread.join()
 
 
 class SyncClient:
@@ -25,50 +65,55 @@ class SyncClient:
 
     def __init__(self, store: Location | None = None) -> None:
         self._location = store
-        self._lock = threading.Lock()
-        self._open: tuple[BlockingPortal, Client, ExitStack] | None = None
+        self._lock = threading.RLock()
+        self._open: _ClientThread | None = None
         _ALL.add(self)
 
-    def call(self, call: Awaitable[T]) -> T:
-        """Blocks on any client call, as in `client.call(tarry.start(flow, 1))`."""
+    @overload
+    def call(self, call: Awaitable[T]) -> T: ...
+    @overload
+    def call(self, call: AsyncIterable[T]) -> list[T]: ...
+    def call(self, call: Awaitable[Any] | AsyncIterable[Any]) -> Any:
+        """Blocks on any client call. One that is iterated, such as `list_runs()`, gives a list."""
         try:
-            portal, client = self._ensure_open()
+            self._check(call)
+            with self._lock:  # so that no call slips in behind a close
+                running = self._thread().submit(call)
         except BaseException:
             if asyncio.iscoroutine(call):
                 call.close()
             raise
-        if asyncio._get_running_loop() is client.store.loop:
-            raise ContextError("A blocking call here would block its own store. Use await.")
-
-        async def run() -> T:
-            entered.set((client,))
-            return await call
-
-        running: Future[T] = portal.start_task_soon(run)
         try:
-            return running.result()
+            with suppress(CancelledError):
+                return running.result()
+            raise StoreError("The client is closed.")
         finally:
             running.cancel()  # for when the caller is interrupted
 
-    def _ensure_open(self) -> tuple["BlockingPortal", Client]:
-        from anyio.from_thread import start_blocking_portal
+    @staticmethod
+    def _check(call: object) -> None:
+        if not isinstance(call, Awaitable | AsyncIterable):
+            raise UsageError("call() takes a call, as in client.call(tarry.start(flow, 1)).")
+        if machine_or_none():
+            raise NondeterminismError(
+                f"The workflow uses a blocking client at {sites.caller()}, which every replay "
+                "would do again. Await the call itself, or make it in a step."
+            )
 
-        with self._lock:
-            if self._open is None:
-                with ExitStack() as stack:
-                    portal = stack.enter_context(start_blocking_portal())
-                    stack.callback(portal.call, portal.stop, True)
-                    opening = portal.wrap_async_context_manager(Client(self._location))
-                    self._open = portal, stack.enter_context(opening), stack.pop_all()
-                atexit.register(self.close)
-            return self._open[:2]
+    def _thread(self) -> _ClientThread:
+        if self._open and self._open.client._joined not in (None, Client.stand_in):
+            self.close()  # the test environment that it joined is over
+        if self._open is None:
+            self._open = _ClientThread(self._location)
+            atexit.register(self.close)
+        return self._open
 
     def close(self) -> None:
         with self._lock:
             opened, self._open = self._open, None
-        if opened is not None:
             atexit.unregister(self.close)
-            opened[2].close()
+        if opened is not None:
+            opened.close()
 
     def __enter__(self) -> Self:
         return self
@@ -78,6 +123,7 @@ class SyncClient:
 
 
 def connect_sync(store: Location | None = None) -> SyncClient:
+    """A client for blocking code: `client.call(tarry.start(flow, 1))`."""
     return SyncClient(store)
 
 
@@ -85,7 +131,7 @@ def _after_fork() -> None:
     for client in _ALL:
         # Kept, never closed: its connections are the parent's, and its thread is not here.
         _INHERITED.append(client._open)
-        client._open, client._lock = None, threading.Lock()
+        client._open, client._lock = None, threading.RLock()
 
 
 _ALL: WeakSet[SyncClient] = WeakSet()

@@ -98,7 +98,7 @@ class Worker(Client):
             rows = await self.run(reading.workers(self.store))
         except StoreError:
             rows = []
-        is_member = any(row.id == host.id for row in rows)
+        is_member = any(row.id == host.id and row.lease_until > host.clock.now() for row in rows)
         return Health(
             is_member and not host.draining,
             host.id,
