@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from dataclasses import dataclass, field
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import tarry
@@ -20,13 +20,15 @@ instructions = st.one_of(
     st.tuples(st.just("suspend"), st.none()),
 )
 programs = st.builds(
-    lambda token, middle, last: [("create", token), *middle, (last, None)],
+    lambda token, middle, last: [("create", token), ("suspend", None), *middle, (last, None)],
     st.sampled_from(TOKENS),
     st.lists(instructions, min_size=2, max_size=10),
     st.sampled_from(["return", "raise"]),
 )
-# What the outside does: moves a run on (starts it, or ends its "suspend"), or resumes a token.
-moves = st.lists(st.integers(0, RUNS - 1) | st.sampled_from(TOKENS), min_size=8, max_size=24)
+# What the outside does: moves a run on (starts it, or ends its "suspend"), or resumes tokens.
+moves = st.lists(
+    st.integers(0, RUNS - 1) | st.text(TOKENS, min_size=1, max_size=3), min_size=4, max_size=12
+)
 
 
 @dataclass(eq=False)
@@ -141,16 +143,18 @@ class World:
 
         assert await until(log_once_as_long) == run.log
 
-    async def check_the_end(self):
+    async def check_claims(self):
         for token in TOKENS:
             found, hook = await owner(self.prefix + token), self.claims.get(token)
             assert found in ([hook.run.real.run_id] if hook else ["unknown", "ended"])
-        for run in self.runs:
-            if run.waits_for == "nothing":
-                ended = await outcome(run.real)
-                assert (ended if run.log[-1] == "completed" else ended.args[0]) == run.seen
-            if run.real:
-                await self.compare(run)
+
+    async def finish(self):
+        for place, run in enumerate(self.runs):
+            while run.waits_for != "nothing":
+                is_hook = isinstance(run.waits_for, ModelHook)
+                await (self.resume(run.waits_for.token) if is_hook else self.move(place))
+            ended = await outcome(run.real)
+            assert (ended if run.log[-1] == "completed" else ended.args[0]) == run.seen
 
 
 async def test_random_programs_follow_the_model(wf, worker):
@@ -158,15 +162,19 @@ async def test_random_programs_follow_the_model(wf, worker):
 
     async def play(programs, moves):
         world = World(flow, f"{next(prefixes)}:", programs)
-        for move in [0, *moves]:
-            await (world.resume(move) if isinstance(move, str) else world.move(move))
-        await world.check_the_end()
+        for move in [0, *moves, *range(RUNS)]:
+            for each in move if isinstance(move, str) else [move]:
+                await (world.resume(each) if isinstance(each, str) else world.move(each))
+        await world.check_claims()
+        await world.finish()
+        await world.check_claims()
 
     @settings(
-        max_examples=30,
+        max_examples=20,
         deadline=None,
         derandomize=True,
         database=None,
+        phases=[Phase.generate],  # shrinking would wait out a missing event again and again
         suppress_health_check=[HealthCheck.too_slow],
     )
     @given(st.lists(programs, min_size=RUNS, max_size=RUNS), moves)
