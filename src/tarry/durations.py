@@ -54,7 +54,7 @@ def parse(duration: Duration) -> Span:
             micros = duration * SECOND
         case _:
             raise UsageError(
-                f"{duration!r} is no duration. Give seconds, a timedelta, "
+                f"{duration!r:.80} is no duration. Give seconds, a timedelta, "
                 "a string such as '1h30m', or an aware datetime."
             )
     # What is left until a deadline that has passed is negative, and means now.

@@ -2,17 +2,20 @@
 
 import traceback
 from contextlib import suppress
+from contextvars import ContextVar
+from types import MemberDescriptorType
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, convert, to_builtins
 
-from tarry.codec import wire
-from tarry.errors import RemoteError, TarryError, WorkflowRunFailedError
+from tarry.codec import custom, wire
+from tarry.errors import RemoteError, SerializationError, TarryError, WorkflowRunFailedError
 
 _TEXT_CHARACTERS = 64_000
 _CHAIN_DEPTH = 8
 _GROUP_MEMBERS = 32
 _NOTE = "Original traceback:\n"
+_inside_an_error = ContextVar("tarry.inside_an_error", default=False)
 
 
 class Failure(Struct, array_like=True):
@@ -36,10 +39,7 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     if depth == 0:
         failure.traceback = _text("".join(traceback.format_exception(error)))
     failure.args = _storable(error.args)
-    attributes = dict(vars(error))
-    if isinstance(error, OSError) and error.filename is not None:
-        attributes["filename"] = error.filename
-    for name, value in attributes.items():
+    for name, value in (_slots(error) | vars(error)).items():
         if not name.startswith("__") and (data := _storable(value)):
             failure.attributes[name] = data
     if depth < _CHAIN_DEPTH:
@@ -63,6 +63,17 @@ def restore(failure: Failure) -> BaseException:
     return error
 
 
+def _slots(error: BaseException) -> dict[str, Any]:
+    """State outside `__dict__`, such as an OSError's filename or an ImportError's name."""
+    return {
+        name: value
+        for kind in type(error).__mro__
+        for name, member in vars(kind).items()
+        if type(member) is MemberDescriptorType and name not in ("exceptions", "obj")
+        if (value := getattr(error, name, None)) is not None
+    }
+
+
 def _message(error: BaseException) -> str:
     try:
         return str(error)
@@ -77,11 +88,29 @@ def _text(text: str) -> str:
 
 
 def _storable(value: Any) -> bytes | None:
-    with suppress(Exception):
+    entered = _inside_an_error.set(True)
+    try:
         data, erased = wire.encode(value)
-        if not erased and len(data) <= _TEXT_CHARACTERS:
-            return data
-    return None
+    except Exception:
+        return None
+    finally:
+        _inside_an_error.reset(entered)
+    return None if erased or len(data) > _TEXT_CHARACTERS else data
+
+
+def _as_value(error: BaseException) -> Any:
+    if _inside_an_error.get():  # errors may refer to each other without end
+        raise SerializationError("An exception's attributes cannot hold an exception.")
+    # With no traceback, whose line numbers would make a step's input differ after any edit.
+    return to_builtins(capture(error, depth=1), builtin_types=(bytes,))
+
+
+custom.register_serializable(
+    BaseException,
+    class_id="tarry.Exception",
+    serialize=_as_value,
+    deserialize=lambda fields: restore(convert(fields, Failure)),
+)
 
 
 def _imported_class(failure: Failure) -> type[BaseException] | None:
@@ -113,11 +142,13 @@ def _rebuild(failure: Failure) -> BaseException | None:
     try:
         if issubclass(kind, BaseExceptionGroup):
             members = [restore(member) for member in failure.members]
-            group: BaseException = BaseExceptionGroup.__new__(kind, failure.message, members)
-            return group
-        args = (failure.message,) if failure.args is None else wire.decode(failure.args)
+            args: tuple[Any, ...] = (failure.message, members)
+        else:
+            args = (failure.message,) if failure.args is None else wire.decode(failure.args)
         # The nearest built-in class sets fields such as errno; the class's own code does not run.
         native: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+        if issubclass(kind, BaseExceptionGroup):
+            native = BaseExceptionGroup
         error: BaseException = native.__new__(kind, *args)
         native.__init__(error, *args)
         for name, data in failure.attributes.items():

@@ -61,7 +61,8 @@ class Signature:
         module = getattr(inspect.unwrap(self._function), "__globals__", {})
         try:
             hint = typing.get_type_hints(holder, module, self._scope, include_extras=True)["it"]
-        except NameError:  # imported for type checkers only; a value that needs it is refused
+        except (NameError, AttributeError, TypeError, SyntaxError):
+            # It means something to type checkers only. A value that needs it is refused.
             return Any
         return Any if hint in (typing.NoReturn, typing.Never) else hint
 

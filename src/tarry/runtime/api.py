@@ -89,6 +89,12 @@ class _RunLogger:
     def __getattr__(self, method: str) -> Any:
         if method.startswith("_"):
             raise AttributeError(method)
+        if method.startswith("a"):  # structlog's own ainfo() and its like need a thread
+
+            async def log_in_place(*args: Any, **kwargs: Any) -> None:
+                getattr(self, method[1:])(*args, **kwargs)
+
+            return log_in_place
 
         def log(*args: Any, **kwargs: Any) -> Any:
             run: dict[str, Any] = {}

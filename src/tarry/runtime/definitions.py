@@ -64,7 +64,7 @@ class Step(Generic[P, T]):
         if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
             raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         if machine := machine_or_none():
             return machine.call_step(self, args, kwargs)
         if self.is_async:
@@ -138,14 +138,12 @@ class Workflow(Generic[P, T]):
         detached: bool | None = None,
     ) -> Self:
         """The same workflow, to be started with these options."""
-        for name, value in (attributes or {}).items():
-            limits.text_size(f"value of the attribute {name!r}", value)
         old, changed = self.options, copy.copy(self)
         changed.options = StartOptions(
             old.key if key is None else limits.check_name("start key", key),
             old.delay if delay is None else durations.parse(delay),
             old.timeout if timeout is None else durations.parse(timeout),
-            {**old.attributes, **(attributes or {})},
+            old.attributes | limits.as_attributes(attributes),
             old.detached if detached is None else detached,
         )
         limits.check_attributes(changed.options.attributes)
@@ -190,6 +188,10 @@ class Workflows:
 
     def __init__(self, namespace: str | None = None, lifespan: Lifespan | None = None) -> None:
         self.namespace = None if namespace is None else _check_name("namespace", namespace)
+        if lifespan is not None and (not callable(lifespan) or hasattr(lifespan, "__aenter__")):
+            raise UsageError("lifespan takes the function itself, as in lifespan=open_pool.")
+        if inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan):
+            raise UsageError("The lifespan function needs @contextlib.asynccontextmanager.")
         self.lifespan = lifespan
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self.steps: dict[str, Step[..., Any]] = {}
@@ -235,6 +237,10 @@ class Workflows:
         def register(function: Any) -> Any:
             if not callable(function):
                 raise UsageError(f"Options of a {what} go by name, as in {what}(name=...).")
+            if isinstance(function, Step | Workflow):
+                raise UsageError(f"{function.name} is already a step or a workflow.")
+            if name is None and not hasattr(function, "__name__"):
+                raise UsageError(f"{function!r:.80} has no name. Give the {what} a name=.")
             own = _check_name(f"{what} name", function.__name__ if name is None else name)
             if own in registry:
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")

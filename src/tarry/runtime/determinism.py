@@ -1,16 +1,24 @@
-"""Finds, in a workflow's bytecode, the calls that would not replay alike."""
+"""Finds, in a workflow and its helpers, the calls that would not replay alike."""
 
-import builtins
-import dis
+import dataclasses
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from functools import partial, reduce
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from tarry.runtime.sites import LIBRARIES
+from tarry.runtime.references import (
+    UNKNOWN,
+    Call,
+    Instance,
+    Reference,
+    Unimported,
+    attribute,
+    is_class,
+    references,
+)
+from tarry.runtime.sites import is_library
 
 _IN_A_STEP = "a step"
 _RANDOM = (
@@ -23,7 +31,7 @@ _PATH_IO = (
 )
 _OS_IO = (
     "system popen open listdir scandir walk stat remove unlink rename replace mkdir makedirs rmdir "
-    "getpid fork"
+    "getcwd getpid fork"
 )
 # Module, the names in it, and what to use instead. docs/determinism.md lists the same.
 FORBIDDEN = [
@@ -35,6 +43,8 @@ FORBIDDEN = [
     ("uuid", "uuid1 uuid4 uuid6 uuid7", "tarry.uuid4()"),
     ("secrets", "token_bytes token_hex token_urlsafe choice randbelow randbits", _IN_A_STEP),
     ("os", f"urandom {_OS_IO}", _IN_A_STEP),
+    ("os", "path.exists path.isfile path.isdir path.getsize path.getmtime", _IN_A_STEP),
+    ("glob", "glob iglob", _IN_A_STEP),
     ("builtins", "open input", _IN_A_STEP),
     ("pathlib", " ".join(f"Path.{name}" for name in _PATH_IO.split()), _IN_A_STEP),
     ("shutil", "copy copy2 copyfile copytree move rmtree", _IN_A_STEP),
@@ -52,131 +62,107 @@ FORBIDDEN_BARE = [
     ("random", "Random", "tarry.random(), or give it a seed"),
     ("time", "localtime gmtime ctime asctime", "tarry.now()"),
 ]
-_PATH_ONLY_METHODS = {"read_text", "read_bytes", "write_text", "write_bytes"}
-_NOTHING = object()
+_RUN_BY_USING_A_CLASS = "__init__ __post_init__ __enter__ __exit__ __aenter__ __aexit__"
+_Table = dict[Any, tuple[str, str]]
 
 
 def scan(workflow: Callable[..., Any]) -> str | None:
     """Describes the first forbidden call in the workflow or in a helper that it names."""
-    always, when_bare = _resolve_all(FORBIDDEN), _resolve_all(FORBIDDEN_BARE)
-    package = workflow.__module__.partition(".")[0]
-    functions = [inspect.unwrap(workflow)]
-    for function in functions:
-        for used, site, bare in _references(function.__code__, _names_of(function)):
-            for forbidden, name, instead in always + when_bare if bare else always:
-                if _is(used, forbidden):
+    always, when_bare = _resolve(FORBIDDEN), _resolve(FORBIDDEN_BARE)
+    package = str(workflow.__module__).partition(".")[0]
+    own = inspect.unwrap(workflow)
+    queue, seen = list(_functions(workflow)), set()
+    for function, owner in queue:
+        if function in seen or not (function is own or _is_users(function, package)):
+            continue
+        seen.add(function)
+        for reference in references(function, owner):
+            for target, site, call in (reference, *_implied(reference)):
+                if is_class(target) and call is None:  # as in isinstance(), or Payload.wait()
+                    continue
+                if found := _find(target, always) or (call == Call() and _find(target, when_bare)):
                     return (
-                        f"The workflow calls {name} at {site}, which would not replay alike. "
-                        f"Use {instead}."
+                        f"The workflow calls {found[0]} at {site}, which would not replay alike. "
+                        f"Use {found[1]}."
                     )
-            for helper in _helpers(used):
-                if helper not in functions and _is_users(helper, package):
-                    functions.append(helper)
+                queue += _functions(target)
     return None
 
 
-def _resolve_all(table: list[tuple[str, str, str]]) -> list[tuple[Any, str, str]]:
-    found = []
+def _resolve(table: list[tuple[str, str, str]]) -> _Table:
+    """Code can only name a module that is imported, or import it, which is matched by name."""
+    found: _Table = {}
     for module, names, instead in table:
         for name in names.split():
-            # Code can only name a module that is imported, or import it, which is matched by name.
             full = name if module == "builtins" else f"{module}.{name}"
-            found.append((full, full, instead))
-            target: Any = sys.modules.get(module, _NOTHING)
-            for part in name.split("."):
-                target = _attribute(target, part)
+            target = reduce(attribute, name.split("."), sys.modules.get(module, UNKNOWN))
+            found[full] = full, instead
             if callable(target):
-                found.append((target, full, instead))
+                found.setdefault(_key(target), (full, instead))
     return found
 
 
-class _Unimported(str):
-    """The dotted name of something that the code imports as it runs."""
+def _key(target: Any) -> Any:
+    # Each look-up of a bound method makes a new object, and users' objects may not be hashable.
+    return target if type(target) in (Unimported, BuiltinFunctionType, MethodType) else id(target)
 
 
-def _is(used: Any, forbidden: Any) -> bool:
-    if isinstance(forbidden, str):
-        return type(used) is _Unimported and used == forbidden
-    # Each look-up of a bound method makes a new object.
-    return used is forbidden or (inspect.isroutine(used) and used == forbidden)
+def _find(target: Any, table: _Table) -> tuple[str, str] | None:
+    unbound = target.__func__ if type(target) is MethodType else target
+    return table.get(_key(target)) or table.get(_key(unbound))
 
 
-def _attribute(owner: Any, name: str) -> Any:
-    if type(owner) is _Unimported:
-        return _Unimported(f"{owner}.{name}")
-    if type(owner) is ModuleType:
-        return vars(owner).get(name, _NOTHING)
-    with suppress(Exception):
-        if issubclass(type(owner), type):
-            return getattr(owner, name)
-        return inspect.getattr_static(owner, name)  # runs no property and wakes no proxy
-    return _NOTHING
+def _implied(reference: Reference) -> Iterator[Reference]:
+    """What runs on the reference's behalf."""
+    target, site, call = reference
+    if type(target) is partial:
+        yield Reference(target.func, site, call and Call(None))
+    elif call is None:
+        return
+    elif is_class(target):
+        yield from (Reference(each, site, Call()) for each in _default_factories(target, call))
+        for name in _RUN_BY_USING_A_CLASS.split():
+            method = attribute(Instance(target), name)
+            if not _is_generated(method):
+                yield Reference(method, site, None)
+    elif attribute(target, "find_nondeterminism") is not UNKNOWN:  # a workflow, run in place
+        yield Reference(attribute(target, "function"), site, None)
+    else:
+        yield Reference(attribute(target, "__call__"), site, None)
 
 
-def _helpers(used: Any) -> Iterator[FunctionType]:
-    kind = type(used)
-    if issubclass(kind, type):
-        for method in ("__init__", "__post_init__"):
-            yield from _helpers(inspect.getattr_static(used, method, None))
-    elif kind is FunctionType:
-        yield used
-        yield from _helpers(getattr(used, "__wrapped__", None))
-    elif kind in (staticmethod, classmethod) or kind.__name__ == "method":
-        yield from _helpers(used.__func__)
-    elif kind is partial:
-        yield from _helpers(used.func)
-    elif kind.__name__ == "_lru_cache_wrapper":
-        yield from _helpers(used.__wrapped__)
+def _is_generated(method: Any) -> bool:
+    """A dataclass's __init__ names every default factory, needed or not."""
+    code = getattr(method, "__code__", None)
+    return code is not None and code.co_filename.startswith(("<string>", "<attrs "))
+
+
+def _default_factories(cls: type, call: Call) -> Iterator[Any]:
+    """Those of a dataclass's or a model's fields that the call leaves out."""
+    if call.positional is None:
+        return
+    given, fields = set(call.keywords), attribute(cls, "__pydantic_fields__")
+    if dataclasses.is_dataclass(cls):
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        in_order = [name for name, field in fields.items() if field.init and not field.kw_only]
+        given.update(in_order[: call.positional])
+    for name, field in fields.items() if type(fields) is dict else ():
+        if name not in given and getattr(field, "alias", None) not in given:
+            yield field.default_factory
+
+
+def _functions(target: Any, owner: Any = UNKNOWN) -> Iterator[tuple[FunctionType, Any]]:
+    kind = type(target)
+    if kind is MethodType:
+        yield from _functions(target.__func__, target.__self__)
+    elif kind is FunctionType or kind.__name__ == "_lru_cache_wrapper":
+        if kind is FunctionType:
+            yield target, owner
+        yield from _functions(getattr(target, "__wrapped__", None), owner)
 
 
 def _is_users(function: FunctionType, package: str) -> bool:
     own = str(function.__globals__.get("__name__")).partition(".")[0]
-    if own == "tarry" or own in sys.stdlib_module_names:
+    if own == "tarry":
         return False
-    return own == package or not function.__code__.co_filename.startswith(LIBRARIES)
-
-
-def _names_of(function: FunctionType) -> dict[str, Any]:
-    names = vars(builtins) | function.__globals__
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            names[name] = cell.cell_contents
-        except ValueError:
-            names.pop(name, None)
-    return names
-
-
-def _references(code: CodeType, outer: dict[str, Any]) -> Iterator[tuple[Any, str, bool]]:
-    """Each object that the code names: where, and whether it is called with no arguments."""
-    own = {*code.co_varnames, *code.co_cellvars}
-    names = {name: value for name, value in outer.items() if name not in own}
-    skipped = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
-    instructions = [each for each in dis.get_instructions(code) if each.opname not in skipped]
-    value = module = _NOTHING
-    for this, following in zip(instructions, instructions[1:], strict=False):  # noqa: RUF007
-        op, argument = this.opname, this.argval
-        name = argument[-1] if "FAST" in op and isinstance(argument, tuple) else argument
-        if op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in op:
-            if op.startswith("STORE_FAST") and value is not _NOTHING:
-                names[argument[0]] = value
-            value = names.get(name, _NOTHING)
-        elif op in ("LOAD_ATTR", "LOAD_METHOD"):
-            value = _attribute(value, name)
-            if value is _NOTHING and name in _PATH_ONLY_METHODS:
-                value = _Unimported(f"pathlib.Path.{name}")
-        elif op == "IMPORT_NAME":
-            bound = name if following.opname == "IMPORT_FROM" else name.partition(".")[0]
-            value = module = sys.modules.get(bound) or _Unimported(bound)
-        elif op == "IMPORT_FROM":
-            value = _attribute(module, name)
-        else:
-            if op in ("STORE_FAST", "STORE_DEREF") and value is not _NOTHING:
-                names[name] = value
-            value = _NOTHING
-        if value is not _NOTHING and not op.startswith("IMPORT"):
-            line = this.positions.lineno if this.positions else code.co_firstlineno
-            bare = following.opname == "CALL" and following.argval == 0
-            yield value, f"{code.co_filename}:{line}", bare
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _references(constant, names)
+    return own == package or not is_library(function.__code__.co_filename)

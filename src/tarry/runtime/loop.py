@@ -1,7 +1,9 @@
 """The event loop that a body runs on: first in, first out, with no clock and no I/O of its own."""
 
 import asyncio
+import re
 import sys
+import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import suppress
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 _ROUNDS_WITHOUT_SUSPENDING = 1_000_000
 _UNWIND_TRIES = 1000
+_IGNORE_UNAWAITED = ("ignore", re.compile("coroutine .* never awaited"), RuntimeWarning, None, 0)
 _set_running_loop: Callable[[Any], None] = asyncio._set_running_loop
 
 
@@ -129,7 +132,15 @@ class Loop(asyncio.AbstractEventLoop):
         """Unwinds whatever still waits, now, so that the garbage collector never has to."""
         self.closed = self.stopping = True
         if self._generators or not all(task.done() for task in self._tasks):
-            self.run(self._unwind_all)
+            # The body may hold coroutines that it would have awaited later. catch_warnings()
+            # swaps the whole list, which is not safe beside other threads.
+            filters: Any = warnings.filters
+            filters.insert(0, _IGNORE_UNAWAITED)
+            try:
+                self.run(self._unwind_all)
+            finally:
+                with suppress(ValueError):
+                    filters.remove(_IGNORE_UNAWAITED)
         self.ready.clear()
         self._tasks.clear()
         self._generators.clear()
@@ -200,19 +211,23 @@ class Loop(asyncio.AbstractEventLoop):
 
     def _task_in_given_order(self, coro: Any, frame: FrameType) -> Task:
         """as_completed starts coroutines in the order of their addresses; this undoes that."""
-        if coro.__name__ == "_wrap_awaitable":  # a hook, whose hash already keeps the order
-            return self._start(coro, {})
+        awaitable = coro
+        if coro.__name__ == "_wrap_awaitable":  # asyncio's wrapper around a hook
+            (awaitable,) = (getattr(coro, "cr_frame", None) or coro.gi_frame).f_locals.values()
+            coro.close()
         if not self._in_order:
             given = frame.f_locals.get("fs", frame.f_locals.get("aws"))
-            if not isinstance(given, list | tuple | dict | type({}.values()) | type({}.keys())):
-                coro.close()
-                raise NondeterminismError(
-                    f"asyncio.as_completed at {caller()} cannot keep the order of a generator "
-                    "or a set of coroutines. Give it a list, or tasks."
-                )
-            for each in dict.fromkeys(filter(asyncio.iscoroutine, given)):
-                self._in_order[id(each)] = self._start(each, {})
-        return self._in_order.pop(id(coro))
+            if not isinstance(given, _ORDERED):
+                if awaitable is not coro:  # a hook's own hash keeps the order
+                    return self._start(_await(awaitable), {})
+                _refuse_as_completed([coro], "a generator or a set of coroutines")
+            new = [each for each in dict.fromkeys(given) if not asyncio.isfuture(each)]
+            if sum(asyncio.isfuture(each) and each.done() for each in given) > 1:
+                _refuse_as_completed(new, "finished tasks that are mixed with coroutines")
+            for each in new:
+                is_bare = asyncio.iscoroutine(each)
+                self._in_order[id(each)] = self._start(each if is_bare else _await(each), {})
+        return self._in_order.pop(id(awaitable))
 
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., Any], *args: Any, context: Context | None = None
@@ -261,6 +276,20 @@ class Loop(asyncio.AbstractEventLoop):
 
 
 _ASYNCIO_TASKS = vars(asyncio.tasks)
+_ORDERED: tuple[type, ...] = (list, tuple, deque, dict, type({}.values()), type({}.keys()))
+
+
+def _refuse_as_completed(unstarted: list[Any], what: str) -> NoReturn:
+    for each in filter(asyncio.iscoroutine, unstarted):
+        each.close()
+    raise NondeterminismError(
+        f"asyncio.as_completed at {caller()} cannot keep the order of {what}. "
+        "Give it a list of coroutines, or tasks."
+    )
+
+
+async def _await(awaitable: Any) -> Any:
+    return await awaitable
 
 
 def _check_waitable(futures: Any) -> None:

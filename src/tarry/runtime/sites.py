@@ -8,8 +8,13 @@ from types import FrameType
 from typing import Any
 
 _MACHINERY = ("tarry", "asyncio", "contextlib")
-LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + "/", "<frozen ")
 UNKNOWN = "an unknown line"
+
+
+def is_library(filename: str) -> bool:
+    is_installed = "/site-packages/" in filename or "/dist-packages/" in filename
+    return is_installed or filename.startswith(_STANDARD_LIBRARY)
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -30,7 +35,7 @@ def describe_stack(frame: FrameType | None) -> str:
     places: list[str] = []
     while frame is not None:
         code = frame.f_code
-        is_own = _is_users(frame) and not code.co_filename.startswith(LIBRARIES)
+        is_own = _is_users(frame) and not is_library(code.co_filename)
         if is_own or not places:
             places.append(f"{code.co_qualname} ({code.co_filename}:{frame.f_lineno})")
         if is_own:

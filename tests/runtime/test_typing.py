@@ -1,0 +1,57 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PROGRAM = """\
+from dataclasses import dataclass
+from typing import assert_type
+
+import tarry
+
+wf = tarry.Workflows()
+
+@dataclass
+class Approval(tarry.BaseHook):
+    approved: bool
+
+@wf.step
+async def bare(n: int) -> str: return ""
+
+@wf.step(max_retries=1)
+async def with_options(n: int) -> str: return ""
+
+@wf.step
+def blocking(n: int) -> str: return ""
+
+@wf.workflow(name="other")
+async def flow(n: int, *, label: str = "") -> bytes:
+    assert_type(await bare(1), str)
+    assert_type(await with_options(n=1), str)
+    assert_type(await blocking(1), str)
+    assert_type(await Approval.wait("t"), Approval)
+    await bare("1")  # arg-type
+    await with_options(1, 2)  # call-arg
+    await blocking(None)  # arg-type
+    await tarry.sleep([1])  # arg-type
+    return b""
+
+async def main() -> None:
+    assert_type(await (await tarry.start(flow, 1, label="a")).return_value(), bytes)
+    await tarry.start(flow, "1")  # arg-type
+    await tarry.start(flow)  # call-arg
+    await tarry.start(flow.with_options(key="k"), 1, label=2)  # arg-type
+    await tarry.start(bare, 1)  # arg-type
+    flow.bind("1")  # arg-type
+"""
+
+
+def test_a_wrong_argument_to_start_or_a_step_is_a_type_error(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    cache = Path(__file__).parents[2] / ".mypy_cache" / "program"
+    command = [sys.executable, "-m", "mypy", "--strict", f"--cache-dir={cache}", "program.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    found = re.findall(r"^program.py:(\d+): error: .*\[(.*)\]$", done.stdout, re.MULTILINE)
+    lines = enumerate(PROGRAM.splitlines(), 1)
+    expected = [(str(number), line.partition("# ")[2]) for number, line in lines if "# " in line]
+    assert found == expected, done.stdout + done.stderr
