@@ -1,5 +1,4 @@
 import json
-import os
 from dataclasses import dataclass
 
 import tarry
@@ -66,7 +65,7 @@ async def test_runs_filters_and_pages(cli, store):
 async def test_a_run_id_may_be_a_unique_prefix_in_either_case(cli, store):
     async with tarry.connect(store):
         ids = [(await tarry.start(fail, "x")).run_id for _ in range(2)]
-    shared = os.path.commonprefix(ids)
+    shared = ids[0][: next(n for n in range(26) if ids[0][n] != ids[1][n])]
     assert (await cli.json("show", ids[1][: len(shared) + 1].lower()))["run_id"] == ids[1]
     ambiguous = await cli.refusal("show", shared)
     assert ids[0] in ambiguous and ids[1] in ambiguous
