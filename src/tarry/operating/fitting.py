@@ -45,7 +45,7 @@ def slips(value: Any, schema: dict[str, Any], defs: dict[str, Any], path: str) -
         if all(found):
             yield found[0]
         return
-    name = schema["format"] if schema.get("format") in _FORMATS else schema.get("type")
+    name = schema["format"] if schema.get("format") in _FORMATS else schema.get("type", "")
     if name == "object":
         yield from _field_slips(value, schema, defs, path)
     elif name == "array":

@@ -35,6 +35,9 @@ def _may_go(tx: Tx, run: rows.RunRow, prune: Prune, batch: set[str]) -> bool:
 
 
 def _delete(tx: Tx, run: rows.RunRow) -> None:
+    extras = run.extras()
+    if extras.shares_resume_ids:
+        _delete_resumes_by_token(tx, run)
     for row in tx.find(rows.TokenRow, "run_id", run.id):
         if row.held_first < row.held_end or row.reserved_for is not None:
             row.hook_id = row.run_id = row.metadata = row.webhook = row.retain_until = None
@@ -43,7 +46,6 @@ def _delete(tx: Tx, run: rows.RunRow) -> None:
     for claim in tx.find(rows.RunResumeRow, "run_id", run.id):
         tx.delete(rows.ResumeRow, (claim.token, claim.resume_id))
         tx.delete(rows.RunResumeRow, (run.id, claim.resume_id))
-    extras = run.extras()
     if extras.key is not None:
         tx.delete(rows.StartKeyRow, extras.key)
     for key, value in extras.attributes.items():
@@ -51,3 +53,12 @@ def _delete(tx: Tx, run: rows.RunRow) -> None:
     for table in _OWNED_BY_A_RUN:
         tx.erase(table, "run_id", run.id)
     tx.delete(rows.RunRow, run.id)
+
+
+def _delete_resumes_by_token(tx: Tx, run: rows.RunRow) -> None:
+    tokens = [row.token for row in tx.find(rows.TokenRow, "run_id", run.id)]
+    tokens += [row.token for row in tx.find(rows.PastHookRow, "run_id", run.id)]
+    for token in dict.fromkeys(tokens):
+        for resume in tx.find(rows.ResumeRow, "token", token):
+            if resume.run_id == run.id:
+                tx.delete(rows.ResumeRow, (token, resume.resume_id))
