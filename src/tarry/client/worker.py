@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from tarry import durations
+from tarry.actors import collector
 from tarry.actors.host import Host, Settings
 from tarry.actors.membership import release
 from tarry.actors.worker import Supervisor
@@ -64,6 +65,7 @@ class Worker(Client):
             if stand_in is not None:
                 await stand_in.run(stand_in._adopt(self._apps))
             else:
+                stack.enter_context(collector.relaxed())
                 self.host = Host(self.tokens, workflows, self._settings)
                 self.supervisor = Supervisor(self.host)
                 stack.push_async_callback(self._stop)
