@@ -1,4 +1,5 @@
 import asyncio
+import inspect
 import logging
 import traceback
 from datetime import timedelta
@@ -197,3 +198,9 @@ def test_every_error_is_a_tarry_error():
     assert errors and all(issubclass(error, tarry.TarryError) for error in errors)
     for error in (tarry.TypeValidationError, tarry.SerializationError, tarry.LimitError):
         assert issubclass(error, tarry.FatalError)
+
+
+def test_the_signature_of_every_call_on_a_run_can_be_read():
+    # From Python 3.14 this evaluates annotations, where a method's name hides a module's.
+    for _, method in inspect.getmembers(tarry.Run, inspect.isfunction):
+        assert "self" in inspect.signature(method).parameters

@@ -255,6 +255,11 @@ def test_ordinary_code_raises_no_alarm(body):
     assert scan(flow_of(body)) is None
 
 
+def test_an_annotation_that_cannot_be_evaluated_does_not_stop_the_check():
+    hint = "time.NoSuchName" if sys.version_info >= (3, 14) else "'time.NoSuchName'"
+    assert "time.time at" in scan(compiled(f"import time\nasync def flow(x: {hint}): time.time()"))
+
+
 def test_a_decorator_around_the_workflow_is_checked():
     assert "time.perf_counter at" in scan(timing(flow_of("pass")))
 

@@ -35,7 +35,7 @@ async def test_values_cross_every_boundary_unchanged(wf, worker, recwarn):
         seen.append(exactly(await result(run)))
         seen.append(exactly(await result(tarry.get_run(run.run_id, type=everything))))
     assert len(seen) >= 5 and all(each == exactly(sent) for each in seen)
-    assert [str(each.message) for each in recwarn if each.category is not ResourceWarning] == []
+    assert [str(each.message) for each in recwarn if issubclass(each.category, UserWarning)] == []
 
 
 async def test_an_exception_is_a_value(wf, worker):

@@ -216,7 +216,7 @@ class Loop(asyncio.AbstractEventLoop):
             (awaitable,) = (getattr(coro, "cr_frame", None) or coro.gi_frame).f_locals.values()
             coro.close()
         if not self._in_order:
-            given = frame.f_locals.get("fs", frame.f_locals.get("aws"))
+            given: Any = frame.f_locals.get("fs", frame.f_locals.get("aws"))
             if not isinstance(given, _ORDERED):
                 if awaitable is not coro:  # a hook's own hash keeps the order
                     return self._start(_await(awaitable), {})
@@ -276,7 +276,7 @@ class Loop(asyncio.AbstractEventLoop):
 
 
 _ASYNCIO_TASKS = vars(asyncio.tasks)
-_ORDERED: tuple[type, ...] = (list, tuple, deque, dict, type({}.values()), type({}.keys()))
+_ORDERED: Any = (list, tuple, deque, dict, type({}.values()), type({}.keys()))
 
 
 def _refuse_as_completed(unstarted: list[Any], what: str) -> NoReturn:

@@ -65,7 +65,7 @@ def references(function: FunctionType, owner: Any = UNKNOWN) -> Iterator[Referen
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             local[name] = cell.cell_contents
-    with suppress(NameError):  # from Python 3.14, annotations are evaluated here
+    with suppress(Exception):  # from Python 3.14, annotations are evaluated here
         for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
             hint = function.__annotations__.get(name)
             hint = outer.get(hint) if type(hint) is str else hint
