@@ -4,6 +4,7 @@ import asyncio
 import re
 from urllib.parse import parse_qsl, urlsplit
 
+import pydantic
 import pytest
 
 import tarry
@@ -264,3 +265,25 @@ async def test_the_page_serves_from_another_loop_than_the_clients(http):
 
     assert (await asyncio.to_thread(asyncio.run, resume_from_elsewhere())).status_code == 303
     assert await result(run) == "paid 40: none"
+
+
+async def test_a_payload_that_only_the_class_can_refuse_is_shown_as_skipped(wf, sqlite_store):
+    class Vote(pydantic.BaseModel, tarry.BaseHook):
+        stars: int
+
+        @pydantic.field_validator("stars")
+        @classmethod
+        def is_odd(cls, stars):
+            assert stars % 2
+            return stars
+
+    @wf.workflow
+    async def poll() -> None:
+        await Vote.wait()
+
+    async with tarry.Worker(wf, sqlite_store), mounted() as http:
+        run = await tarry.start(poll)
+        await until_logged(run, "hook_created")
+        await http.post("/resume", data=await form_of(http, run) | {'["stars"]': "2"})
+        await until_logged(run, "hook_received")
+        assert "payload skipped" in Html(await http.get(f"/runs/{run.run_id}")).text
