@@ -162,7 +162,7 @@ async def test_plain_steps_run_at_once_in_threads_with_their_metadata(wf, worker
 async def test_a_thread_that_times_out_keeps_its_slot_until_it_ends(wf, worker):
     release, order = threading.Event(), []
 
-    @wf.step(timeout="200ms", max_retries=None, backoff=0)
+    @wf.step(timeout="50ms", max_retries=None, backoff=0)
     def stuck() -> None:
         order.append("began")
         release.wait(20)

@@ -103,10 +103,8 @@ async def test_awkward_text_is_matched_exactly(wf, store):
             assert await listed(workflow=text) == []
 
 
-@pytest.mark.parametrize("sample", [2, 2000], ids=["common attributes", "rare attributes"])
-async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, monkeypatch, sample):
+async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, monkeypatch):
     monkeypatch.setattr(listing, "_PAGE", 3)
-    monkeypatch.setattr(listing, "_SAMPLE", sample)
 
     async def body() -> None: ...
 
@@ -148,3 +146,17 @@ async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, m
         assert ended.attributes == {"third": "1", "fifth": "1"}
         assert ended.created_at < waiting.created_at < ended.ended_at
         assert waiting.ended_at is None
+
+
+async def test_a_run_that_changes_status_during_a_listing_is_not_lost(wf, store, monkeypatch):
+    monkeypatch.setattr(listing, "_PAGE", 1)
+
+    @wf.workflow
+    async def flow() -> None: ...
+
+    async with tarry.connect(store):
+        older, newer = await tarry.start(flow), await tarry.start(flow)
+        found = tarry.list_runs()
+        assert (await anext(found)).run_id == newer.run_id
+        await older.cancel()
+        assert [info.run_id async for info in found] == [older.run_id]

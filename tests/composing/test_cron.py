@@ -1,4 +1,5 @@
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -36,23 +37,24 @@ async def started():
     return [info.created_at.strftime("%H:%M") for info in reversed(await listed())]
 
 
-def ring_next_tick(clock):
-    assert clock.skip()
-    while clock.skip(clock.now()):
-        pass
+async def pass_the_hour(clock, hour, workers):
+    """Returns once each worker has had that tick, and has set its alarm for the next."""
+    tick, following = (to_micros(NOON.replace(hour=each)) for each in (hour, hour + 1))
+    clock.move_to(tick)
 
+    def all_are_set():
+        clock.skip(tick)
+        alarms = [when for when, _, alarm in clock._alarms if alarm.callback]
+        return alarms.count(following) == workers
 
-async def until_all_have_ticked(clock, workers):
-    await until(lambda: sum(alarm.callback is not None for *_, alarm in clock._alarms) == workers)
+    await until(all_are_set)
 
 
 async def test_each_tick_starts_one_run_however_many_workers_are_up(hourly, clock, timed):
     async with several(timed, 3) as workers:
         met = disturb(workers[0], Tick, ["lose", "fail"])
-        for _ in range(3):
-            await until_all_have_ticked(clock, 3)
-            ring_next_tick(clock)
-        await until_all_have_ticked(clock, 3)
+        for hour in (13, 14, 15):
+            await pass_the_hour(clock, hour, 3)
         assert await started() == ["13:00", "14:00", "15:00"]
         assert met == ["lose", "fail"]
 
@@ -64,11 +66,18 @@ async def test_after_downtime_only_the_latest_missed_tick_runs(hourly, clock, ti
     async with several(timed, 2):
         assert await started() == ["17:30"]
     async with timed():
-        await until_all_have_ticked(clock, 1)
         assert await started() == ["17:30"]
-        ring_next_tick(clock)
-        await until_all_have_ticked(clock, 1)
+        await pass_the_hour(clock, 18, 1)
         assert await started() == ["17:30", "18:00"]
+
+
+async def test_a_changed_line_has_missed_no_tick(hourly, clock, timed, worker):
+    changed = tarry.Workflows()
+    changed.workflow(cron="15 * * * *")(hourly.function)
+    async with timed():
+        clock.move_to(to_micros(NOON + timedelta(minutes=30)))
+    async with on_clock(clock, partial(worker, changed)):
+        assert await started() == []
 
 
 DST_CASES = [

@@ -350,6 +350,18 @@ async def test_a_run_that_failed_on_a_conflict_claims_the_token_now_free(wf, wor
         assert await result(run) == "mine"
 
 
+async def test_a_timer_that_fired_stays_fired(wf, worker):
+    @wf.workflow
+    async def flow() -> None:
+        await asyncio.wait_for(Note.wait("t"), 0.001)
+
+    async with worker():
+        run = await failed_run(flow)
+        await run.retry()
+        assert isinstance((await failure(run)).error, TimeoutError)
+        assert await types(run, "wait") == ["wait_created", "wait_completed"]
+
+
 async def test_a_refused_resume_is_made_again(wf, worker):
     @wf.workflow
     async def receiver() -> str:

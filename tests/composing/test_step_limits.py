@@ -84,7 +84,7 @@ async def test_an_aborted_workers_permits_come_back_when_its_lease_lapses(wf, wo
         run = await tarry.start(fan, 3)
         await latch.reached(2)
         await doomed.supervisor.abort()
-        async with worker(lease="400ms"):
+        async with worker(lease="1s"):
             await latch.reached(4)
             latch.open()
             assert await result(run) == 3

@@ -87,6 +87,8 @@ class _Buffer:
     def _send_soon(self) -> asyncio.Task[None]:
         if self._sending is None:  # after a failure it stays, so that nothing overtakes the gap
             self._sending = asyncio.create_task(self._send())
+            # A step that is cut off never asks how it went.
+            self._sending.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._sending
 
     async def _send(self) -> None:
@@ -109,10 +111,11 @@ class _Buffer:
 class WorkflowWritable(Generic[T]):
     """One of a run's streams. A workflow may hold it and pass it on; only a step can write."""
 
-    def __init__(self, run_id: str, name: str, codec: Codec = ANY) -> None:
+    def __init__(self, run_id: str, name: str, codec: Codec = ANY, reentrant: bool = True) -> None:
         self.run_id = run_id
         self.name = name
         self._codec = codec
+        self._reentrant = reentrant
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, WorkflowWritable) and self._key() == other._key()
@@ -134,7 +137,7 @@ class WorkflowWritable(Generic[T]):
         )
 
     def with_type(self, type: Any) -> "WorkflowWritable[Any]":
-        return WorkflowWritable(self.run_id, self.name, codec_for(type))
+        return WorkflowWritable(self.run_id, self.name, codec_for(type), self._reentrant)
 
     def _buffer(self) -> _Buffer | None:
         scope = None if machine_or_none() else step_scope.get()
@@ -170,9 +173,14 @@ class WorkflowWritable(Generic[T]):
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *error: object) -> None:
-        if kind is None:  # a step that fails leaves the stream open for its next attempt
+        # Unless told otherwise, a step that fails leaves the stream open for its next attempt.
+        if kind is None or not self._reentrant:
             await self.close()
 
+
+# The names that `vercel.workflow` has for what a workflow holds, and for what a step holds.
+WorkflowStreamHandle = WorkflowWritable
+WorkflowStreamWriter = WorkflowWritable
 
 register_serializable(
     WorkflowWritable,
@@ -183,14 +191,22 @@ register_serializable(
 
 
 @overload
-def get_writable(*, type: type[T], namespace: str | None = None) -> WorkflowWritable[T]: ...
+def get_writable(
+    *, type: type[T], namespace: str | None = None, reentrant_ctx_on_err: bool = True
+) -> WorkflowWritable[T]: ...
 @overload
-def get_writable(*, type: Any = None, namespace: str | None = None) -> WorkflowWritable[Any]: ...
-def get_writable(*, type: Any = None, namespace: str | None = None) -> WorkflowWritable[Any]:
+def get_writable(
+    *, type: Any = None, namespace: str | None = None, reentrant_ctx_on_err: bool = True
+) -> WorkflowWritable[Any]: ...
+def get_writable(
+    *, type: Any = None, namespace: str | None = None, reentrant_ctx_on_err: bool = True
+) -> WorkflowWritable[Any]:
     where = machine_or_none() or step_scope.get()
     if where is None:
         raise ContextError("get_writable() works only in a workflow or a step.")
-    return WorkflowWritable(where.run_id, name_for(namespace), codec_for(type))
+    return WorkflowWritable(
+        where.run_id, name_for(namespace), codec_for(type), reentrant_ctx_on_err
+    )
 
 
 async def _page(

@@ -25,6 +25,16 @@ _BUSY_SECONDS = 0.001
 _IDLE_SECONDS = 0.005
 
 
+class _ThrowAwaySqlite(Sqlite):
+    """Nothing in it outlives the test, so a commit need not wait for the disk."""
+
+    async def open(self, *, create: bool) -> None:
+        await super().open(create=create)
+        await self._writer.call(
+            lambda file: file.connection().execute("PRAGMA synchronous = OFF").close()
+        )
+
+
 class _StandIn(Client):
     """Stands in from the moment that its store is open, so that lifespans join it too."""
 
@@ -51,7 +61,7 @@ class Environment(Worker, _StandIn):
         self._awaited_by_steps: dict[asyncio.Task[Any], str] = {}  # such a step lets time pass
 
     def _backend(self) -> Backend:
-        backend = Sqlite(Path(self._folder.name) / "tarry.db")
+        backend = _ThrowAwaySqlite(Path(self._folder.name) / "tarry.db")
         backend.clock = self._clock
         return backend
 
@@ -115,13 +125,14 @@ class Environment(Worker, _StandIn):
 
     async def _quiet(self, unless: Callable[[], bool] = lambda: False) -> None:
         quiet_rounds, alarms_rung = 0, self._clock.alarms_rung
-        while quiet_rounds < _QUIET_ROUNDS and not unless():
+        while not unless():
             # An alarm that another waiter rang needs its rounds too.
             if self._is_busy() or alarms_rung != self._clock.alarms_rung:
                 quiet_rounds, alarms_rung = 0, self._clock.alarms_rung
                 await asyncio.sleep(_BUSY_SECONDS)
+            elif (quiet_rounds := quiet_rounds + 1) > _QUIET_ROUNDS:
+                return
             else:
-                quiet_rounds += 1
                 await asyncio.sleep(0)
 
     def _is_busy(self) -> bool:

@@ -116,7 +116,7 @@ def retry(tx: Tx, retry: Retry) -> None:
     applied = min(run.applied, len(plan.before))
     log.begin_another(run)
     log.append(tx, run, plan.before, copied=True)
-    log.append(tx, run, [events.RunRetried(0, tx.now, run.log, plan.failed_steps)])
+    log.append(tx, run, [events.RunRetried(0, tx.now, run.log, plan.failed_steps, cut_op)])
     log.append(tx, run, plan.after, copied=True)
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.set_extras(refused_by=[], hangs=0, cancel=None)
