@@ -14,6 +14,7 @@ import asyncpg
 MISSING = "PostgreSQL's server binaries (initdb, pg_ctl) are not installed: its tests were skipped."
 # PostgreSQL refuses to run as root.
 UNPRIVILEGED = {"user": "nobody"} if os.geteuid() == 0 else {}
+_CLEAR_UP = 'read line; "$0" -D "$1/data" -w -m immediate stop; rm -rf "$1"'
 
 
 def binaries():
@@ -38,6 +39,16 @@ class Server:
         )
         if UNPRIVILEGED:
             shutil.chown(self.folder, **UNPRIVILEGED)
+        # A process of its own clears up, so that a test run that is killed leaves no server.
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", _CLEAR_UP, binaries() / "pg_ctl", self.folder],
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+            **UNPRIVILEGED,
+        )
         self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync")
         self.start()
 
@@ -54,8 +65,7 @@ class Server:
         self._run("pg_ctl", "-w", "-m", mode, "stop", check=False)
 
     def remove(self):
-        self.stop()
-        shutil.rmtree(self.folder)
+        self._janitor.communicate(b"\n")
 
 
 def throw_away_server():

@@ -1,6 +1,7 @@
 """The job that keeps a worker's lease, and frees the runs of workers that have lost theirs."""
 
 import json
+import math
 import os
 import socket
 from functools import cache
@@ -35,13 +36,11 @@ class Membership:
         self._wakeup = Wakeup(host.clock)
         self._started_at = host.clock.now()
         self._renewed_at = 0.0
-        self._read_at = 0.0
+        self._read_at = -math.inf
         host.store.switchboard.listen(channels.WORKERS, self._roster_changed)
-        # Whoever reaps this worker must know where it holds permits, before it asks for any.
-        host.on_new_limit = lambda: host.store.submit(self.renewal(), self._renewed)
 
     def _roster_changed(self, detail: str, value: object) -> None:
-        self._read_at = 0.0
+        self._read_at = -math.inf
         self._wakeup.ring()
 
     def renewal(self, *, joining: bool = False) -> Renew:
@@ -55,7 +54,7 @@ class Membership:
             release(),
             PROTOCOL_VERSION,
             json.dumps([*host.workflows]),
-            json.dumps([*host.gates]),
+            "[]",
             int(host.draining),
         )
         return Renew(row, round(host.settings.lease * SECOND), joining)
@@ -76,6 +75,7 @@ class Membership:
         if request.repeated:  # the answer that was lost may have been that the lease was too
             self._check_runs()
         self._renewed_at = began
+        self._host.leased_until = began + self._host.settings.lease
 
     async def serve(self) -> None:
         host = self._host
@@ -84,7 +84,9 @@ class Membership:
             if host.loop.time() >= self._renewed_at + every:
                 await self.renew()
             await self.look_at_peers()
-            await self._wakeup.wait(min(_LOOK_SECONDS, every))
+            now = host.clock.now()
+            lapses = [(peer.lease_until - now) / SECOND for peer in host.peers]
+            await self._wakeup.wait(min(_LOOK_SECONDS, every, *(s for s in lapses if s > 0)))
 
     async def look_at_peers(self) -> None:
         host = self._host
@@ -97,4 +99,4 @@ class Membership:
             gone = self._store.backend.doorbell.is_gone(peer.id)
             if gone or (is_fair and peer.lease_until <= host.clock.now()):
                 await self._store.call(Reap(peer.id, gone))
-                self._read_at = 0.0
+                self._read_at = -math.inf

@@ -8,6 +8,7 @@ import anyio
 
 from tarry import logs
 from tarry.actors.attempt import Stop
+from tarry.actors.backlog import measure_backlog
 from tarry.actors.host import Host
 from tarry.actors.intake import Intake
 from tarry.actors.membership import Membership
@@ -33,9 +34,12 @@ class Supervisor:
         await self.membership.renew(joining=True)
         await self.membership.look_at_peers()
         await self.start_schedules()
-        self._supervise(self.membership.serve, self.intake.serve)
+        self._supervise(self.membership.serve, self.intake.serve, self._measure_backlog)
         host.watchdog.start()
         logs.get_logger().info("worker_started", worker_id=host.id, store=host.store.backend.name)
+
+    async def _measure_backlog(self) -> None:
+        await measure_backlog(self.host)
 
     async def start_schedules(self) -> None:
         for name, workflow in self.host.workflows.items():
@@ -61,7 +65,7 @@ class Supervisor:
             except StoreError as error:
                 self.host.report(error)
             except Exception as error:
-                logs.get_logger().error("job_failed", job=job.__qualname__, exc_info=error)
+                logs.error("job_failed", error, job=job.__qualname__)
             await asyncio.sleep(_RESTART_SECONDS)
 
     async def stop(self) -> None:

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from tarry.clock import Clock
-from tarry.errors import StoreError
+from tarry.errors import StoreError, UsageError
 from tarry.store.snapshot import Values
 from tarry.store.transaction import Outcome, Transaction
 
 Location = str | os.PathLike[str]
 Ring = tuple[str, str]  # a channel, and a detail
 PATIENCE_SECONDS = 5.0  # for a lock or an answer, before the store counts as unavailable
+_MISTYPED_URL = re.compile(
+    r"(?i)(sqlite|postgres\w*)(\+\w+)?(:|//)|file:|[^/]*:[^/]*@|.*(://|\b(host|dbname|password)=)"
+)
 
 
 class UnavailableError(StoreError):
@@ -66,6 +69,8 @@ class Backend(Protocol):
 def backend_for(location: Location | None) -> Backend:
     if location is None:
         location = os.environ.get("TARRY_STORE") or "tarry.db"
+    if not isinstance(location, str | os.PathLike):
+        raise UsageError(f"The store must be a URL or a path, not {type(location).__name__}.")
     text = os.fspath(location).strip()
     found = re.match(r"([A-Za-z][\w+.-]*):(?=/)", text) if isinstance(location, str) else None
     scheme = found[1].lower().partition("+")[0] if found else None
@@ -92,10 +97,8 @@ def _sqlite_path(text: str, scheme: str | None) -> Path:
             raise StoreError(f"A SQLite URL has three slashes and then just a path. {forms}")
         text = rest[3:]
     # The text is not quoted: a mistyped URL may hold a password.
-    elif re.match(
-        r"(?i)(sqlite|postgres\w*)(\+\w+)?(:|//)|.*(://|\b(host|dbname|password)=)", text
-    ):
+    elif _MISTYPED_URL.match(text):
         raise StoreError(f"The store looks like a mistyped URL. {forms}")
     if text in ("", ":memory:") or "\0" in text:
         raise StoreError(f"The store must be a file, so that it outlives the process. {forms}")
-    return Path(text).expanduser().resolve()
+    return Path(os.path.realpath(os.path.expanduser(text)))

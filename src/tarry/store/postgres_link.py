@@ -56,9 +56,12 @@ class Link:
             statement_cache_size=0 if self.pooled else 512,
             max_cached_statement_lifetime=0,
         )
+        self._connection = connection
+        # In any other, one token that it cannot spell would fail all who share its commit.
+        if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(f"{self.address.name} is encoded as {encoding}; tarry needs UTF8.")
         if self.pooled:
             return connection
-        self._connection = connection
         # A pooler makes up the process id. The simple protocol prepares nothing on its server.
         same = f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}"
         if await connection.execute(same) == "SELECT 1":

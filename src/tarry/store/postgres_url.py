@@ -34,6 +34,8 @@ def parse(url: str) -> Address:
         login, _, hosts = parts.netloc.rpartition("@")
         if parts.fragment or "@" in parts.path or not url.partition(":")[2].startswith("//"):
             raise ValueError
+        if "@" in parts.query and ":" in hosts and not parts.path:  # a ? in the password
+            raise ValueError
         for host in hosts.split(","):
             urlsplit(f"//{host}").port  # noqa: B018
     except ValueError:

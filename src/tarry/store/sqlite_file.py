@@ -71,9 +71,9 @@ class SqliteFile:
             self._connection.executescript(_SETTINGS)
         return self._connection
 
-    def _connect(self) -> sqlite3.Connection:
+    def _connect(self, mode: str = "rw") -> sqlite3.Connection:
         return sqlite3.connect(
-            f"{self.path.as_uri()}?mode=rw",
+            f"{self.path.as_uri()}?mode={mode}",
             uri=True,
             timeout=PATIENCE_SECONDS,
             isolation_level=None,
@@ -101,7 +101,9 @@ class SqliteFile:
             raise StoreError(f"There is no store at {path}.")
         steps = sql.migrations("sqlite")
         if size and not self.write_lock.path.exists():  # leave nothing beside a stranger's file
-            with closing(self._connect()) as connection:
+            # A writer would fold their log into the file, and a reader leaves one where none was.
+            mode = "ro" if path.with_name(f"{path.name}-wal").exists() else "rw"
+            with closing(self._connect(mode)) as connection:
                 self._version(connection, len(steps), size)
         with self.write_lock:
             # Made here, once: closing any other descriptor of the file drops SQLite's locks.

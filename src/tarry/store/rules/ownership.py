@@ -1,7 +1,5 @@
 """Which worker has which run. A lease belongs to a worker; a change of hands raises the epoch."""
 
-import json
-
 from msgspec.structs import replace
 
 from tarry.store import channels, requests
@@ -73,6 +71,8 @@ def record_hang(tx: Tx, request: requests.RecordHang) -> None:
 def renew(tx: Tx, renew: requests.Renew) -> bool:
     worker = replace(renew.worker, lease_until=tx.now + renew.lease)
     before = tx.get(WorkerRow, worker.id)
+    if before is not None:
+        worker.limits = before.limits
     tx.add(worker.id, worker)
     if before is None or before.draining != worker.draining:
         tx.ring(channels.WORKERS)
@@ -83,7 +83,7 @@ def reap(tx: Tx, reap: requests.Reap) -> None:
     worker = tx.get(WorkerRow, reap.worker)
     if worker is None or (worker.lease_until > tx.now and not reap.gone):
         return
-    permits.free_all(tx, worker.id, json.loads(worker.limits))
+    permits.free_all(tx, worker)
     for run in tx.find(RunRow, "owner", worker.id):
         _disown(tx, run, tx.now)
     tx.delete(WorkerRow, worker.id)

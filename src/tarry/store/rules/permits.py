@@ -1,5 +1,7 @@
 """Limits on a step's concurrency and rate, shared by all workers."""
 
+import json
+
 from msgspec import Struct, msgpack
 
 from tarry.durations import Rate
@@ -24,8 +26,11 @@ def _read(row: LimitRow | None) -> _Usage:
 
 def set_permits(tx: Tx, request: SetPermits) -> Grant:
     worker, rate = request.worker, request.rate
-    if tx.get(WorkerRow, worker) is None:
+    member = tx.get(WorkerRow, worker)
+    if member is None:
         return Grant(0, None)
+    if request.step not in (steps := json.loads(member.limits)):
+        member.limits = json.dumps([*steps, request.step])  # for whoever reaps it
     usage = _read(tx.get(LimitRow, request.step))
     usage.held[worker] = request.using
     free = [] if request.concurrency is None else [request.concurrency - sum(usage.held.values())]
@@ -57,8 +62,9 @@ def _count_grant(usage: _Usage, rate: Rate, permits: int, now: int) -> None:
     usage.grants.append((when, permits))
 
 
-def free_all(tx: Tx, worker: str, steps: list[str]) -> None:
-    for row in tx.get_all(LimitRow, steps):
+def free_all(tx: Tx, member: WorkerRow) -> None:
+    worker = member.id
+    for row in tx.get_all(LimitRow, json.loads(member.limits)):
         usage = _read(row)
         usage.held.pop(worker, None)
         usage.queue = [each for each in usage.queue if each != worker]

@@ -1,0 +1,34 @@
+import pytest
+
+from tarry.store.backend import backend_for
+from tarry.store.rules import RULES
+from tarry.store.store import Store
+from tests.store.support import Apply
+from tests.support.databases import blank_postgres, blank_store  # noqa: F401
+
+
+@pytest.fixture
+async def open_store(monkeypatch):
+    """Opens `Store`s, each with connections of its own, as another process would have."""
+    monkeypatch.setitem(RULES, Apply, lambda tx, request: request.rule(tx))
+    stores = []
+
+    async def open_one(url):
+        stores.append(opened := Store(backend_for(url)))
+        await opened.open()
+        return opened
+
+    yield open_one
+    for opened in stores:
+        if not opened.closed:
+            await opened.close()
+
+
+@pytest.fixture
+async def one(open_store, store):
+    return await open_store(store)
+
+
+@pytest.fixture
+async def other(open_store, store):
+    return await open_store(store)

@@ -1,0 +1,65 @@
+"""Requests as a worker or a client would make them, for tests that speak to the store itself."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from tarry import ids
+from tarry.clock import SECOND
+from tarry.codec import wire
+from tarry.commands import CreateHook, Request, Send, Start
+from tarry.store import reading, requests
+from tarry.store.rows import WorkerRow
+
+HOUR = 3600 * SECOND
+
+
+class Apply(Request[Any]):
+    """Runs any function of the transaction as a rule."""
+
+    rule: Callable[..., Any]
+
+
+def start(**options):
+    return Start(ids.new_id(0), "flow", wire.pack({}), bytes(48), **options)
+
+
+def send(token, resume_id, value=0, **options):
+    payload = wire.pack(value)
+    return Send(token, resume_id, payload, wire.digest(payload), 0, "", **options)
+
+
+def create(token, hook_id):
+    return CreateHook(0, hook_id, token, None, "", None, None)
+
+
+def flush(run, *commands, facts=(), **options):
+    return requests.Flush(run.id, run.epoch, [*facts], [*commands], [], run.mail_taken, **options)
+
+
+def renewal(worker, lease=HOUR, joining=True):
+    row = WorkerRow(worker, "host", 1, 0, 0, "0", 1, '["flow"]', "[]")
+    return requests.Renew(row, lease, joining)
+
+
+def take(worker, limit=100):
+    return requests.Take(worker, ("flow",), limit)
+
+
+async def owned_run(store, worker="w", token=None):
+    """A new run that `worker` has taken, with a live hook if there is a token."""
+    await store.call(renewal(worker))
+    run = await reading.run(store, await store.call(start(owner=worker)))
+    if token is not None:
+        await store.call(flush(run, create(token, f"{run.id}.hook")))
+    return run
+
+
+async def logged(store, run_id):
+    run = await reading.run(store, run_id)
+    return [event async for page in reading.log(store, run) for event in page]
+
+
+async def together(store, *batch):
+    """The answers, or errors, of requests that share one transaction."""
+    return await asyncio.gather(*map(store.call, batch), return_exceptions=True)

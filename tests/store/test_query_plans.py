@@ -1,0 +1,130 @@
+"""No statement reads more of a table as the table grows."""
+
+import json
+import re
+import sqlite3
+from contextlib import closing
+
+import asyncpg
+
+import tarry
+from tarry.store import postgres, postgres_statements, rows, sql, sqlite_statements
+from tests.support.databases import path_of
+
+READS_A_SMALL_TABLE = {"workers"}
+# Where the rules find or erase rows by a column that is not the whole key.
+BY_COLUMN = [
+    (rows.RunRow, "owner"),
+    (rows.RunRow, "parent"),
+    *((table, "run_id") for table in (rows.TokenRow, rows.LogRow, rows.PastHookRow)),
+    *((table, "run_id") for table in (rows.RunResumeRow, rows.WatcherRow)),
+    *((table, "run_id") for table in (rows.StreamRow, rows.ChunkRow)),
+]
+INDEX_OF = {
+    "due": "runs_due",
+    "next_due": "runs_due",
+    "alerted": "runs_owned",
+    "expired_held": "held_expiry",
+    "runs_listed": "runs_listed",
+    "workflows_with_status": "runs_listed",
+}
+
+
+def generated_forms():
+    """Each (verb, table, columns, the columns that pick the rows)."""
+    for table in rows.TABLES:
+        fields = table.__struct_fields__
+        key = fields[: table.key_width]
+        yield from [("select", table, key, key), ("delete", table, key, key)]
+        if fields != key:
+            yield "update", table, fields, key
+    for table, column in BY_COLUMN:
+        yield from [(verb, table, (column,), (column,)) for verb in ("select", "delete")]
+
+
+def statements(dialect):
+    """Each (name, text, what the index's use must mention)."""
+    for name, query in sql.queries(dialect).items():
+        if name not in READS_A_SMALL_TABLE:
+            yield name, query.text, [INDEX_OF[name]] if name in INDEX_OF else []
+    for verb, table, columns, picking in generated_forms():
+        for count in (1, 2, 128) if dialect == "sqlite" else (1, 2):
+            if dialect == "sqlite":
+                text = sqlite_statements._statement(verb, table, columns, count)
+            elif verb == "select":
+                text = postgres_statements.loading(table, columns, count > 1, True)
+            else:
+                text = postgres_statements._writing(((verb, table, columns, count > 1),))
+            yield f"{verb} {count} of {table.table} by {picking}", text, picking
+
+
+def sqlite_plan(connection, text):
+    numbered = [int(number) for number in re.findall(r"\?(\d+)", text)]
+    parameters = [None] * max(numbered, default=text.count("?"))
+    steps = [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", parameters)]
+    made = {step.split()[1] for step in steps if step.startswith(("CO-ROUTINE", "MATERIALIZE"))}
+    searches, scans = [], []
+    for step in steps:
+        if not step.startswith(("SCAN", "SEARCH")) or step.split()[1] in made:
+            continue
+        if "VIRTUAL TABLE" not in step and "CONSTANT ROW" not in step:
+            is_bounded = step.startswith("SEARCH") and "AUTOMATIC" not in step
+            (searches if is_bounded else scans).append(step)
+    return searches, scans
+
+
+async def postgres_plan(connection, text):
+    count = max(map(int, re.findall(r"\$(\d+)", text)), default=0)
+    arguments = f"({', '.join(['NULL'] * count)})" if count else ""
+    await connection.execute(f"PREPARE planned AS {text}")
+    plan = await connection.fetchval(f"EXPLAIN (FORMAT JSON) EXECUTE planned{arguments}")
+    await connection.execute("DEALLOCATE planned")
+    nodes, searches, scans = [json.loads(plan)[0]["Plan"]], [], []
+    for node in nodes:
+        nodes += node.get("Plans", [])
+        if "Scan" in node["Node Type"] and "Relation Name" in node:
+            index, condition = node.get("Index Name", ""), node.get("Index Cond", "")
+            leading = await connection.fetchval(
+                "SELECT pg_get_indexdef(to_regclass('tarry.' || $1), 1, true)", index or "none"
+            )
+            is_bounded = leading and re.search(rf"\({leading} ", condition)
+            (searches if is_bounded else scans).append(f"{node['Node Type']} {index} {condition}")
+    return searches, scans
+
+
+def is_indexed(plan, mentions):
+    searches, scans = plan
+    return not scans and any(all(word in search for word in mentions) for search in searches)
+
+
+UNINDEXED = "SELECT * FROM tarry.runs WHERE created_at = 1"
+
+
+async def test_sqlite_uses_an_index_for_every_statement(sqlite_store):
+    async with tarry.connect(sqlite_store):
+        pass
+    with closing(sqlite3.connect(path_of(sqlite_store))) as connection:
+        assert not is_indexed(sqlite_plan(connection, UNINDEXED.replace("tarry.", "")), [])
+        slow = {
+            name: plan
+            for name, text, mentions in statements("sqlite")
+            if not is_indexed(plan := sqlite_plan(connection, text), mentions)
+        }
+    assert slow == {}
+
+
+async def test_postgres_uses_an_index_for_every_statement(blank_postgres):
+    async with tarry.connect(blank_postgres):
+        pass
+    connection = await asyncpg.connect(blank_postgres, statement_cache_size=0)
+    try:
+        await connection.execute(postgres._FOR_THE_SESSION)
+        assert not is_indexed(await postgres_plan(connection, UNINDEXED), [])
+        slow = {
+            name: plan
+            for name, text, mentions in statements("postgres")
+            if not is_indexed(plan := await postgres_plan(connection, text), mentions)
+        }
+    finally:
+        await connection.close()
+    assert slow == {}
