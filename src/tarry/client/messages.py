@@ -7,7 +7,7 @@ import msgspec
 
 from tarry import limits
 from tarry.codec import wire
-from tarry.errors import SerializationError
+from tarry.errors import SerializationError, TarryError
 from tarry.events import PROTOCOL_VERSION
 
 _MAGIC = b"tarry"
@@ -57,7 +57,7 @@ class ResumeMessage:
                 limits.check_name("name", name)
             wire.decode_for_display(wire.check_size(message.payload))
             wire.digest(message.payload)  # refuses what tarry's encoder would not have written
-        except Exception:  # the decoders raise many kinds, and a sender chose these bytes
+        except (ValueError, msgspec.DecodeError, TarryError):
             raise SerializationError("The resume message is damaged: it cannot be read.") from None
         if message.made_at < 0:
             raise SerializationError("The resume message is damaged: it has no valid time.")

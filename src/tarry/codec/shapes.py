@@ -2,7 +2,7 @@
 
 import json
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tarry.codec import wire
@@ -23,7 +23,7 @@ def shape_of(payload_type: type) -> str:
     """The id of the class's schema."""
     adapter = codec_for(payload_type).adapter
     try:
-        wrapped = adapter.json_schema(by_alias=False)
+        wrapped = adapter.json_schema(by_alias=False, schema_generator=_schema_generator())
     except Exception:  # some field's type has no JSON form
         schema: dict[str, Any] = {"title": payload_type.__name__, _OPAQUE: True}
     else:
@@ -35,6 +35,26 @@ def shape_of(payload_type: type) -> str:
     shape_id = short_hash(text)
     SCHEMAS[shape_id] = text
     return shape_id
+
+
+@cache
+def _schema_generator() -> Any:
+    from pydantic.json_schema import GenerateJsonSchema  # slow to import
+
+    class Generator(GenerateJsonSchema):
+        def emit_warning(self, kind: Any, detail: str) -> None:
+            """The user asked for no schema, so is not told of what this one leaves out."""
+
+        def decimal_schema(self, schema: Any) -> dict[str, Any]:
+            """Marked, as it would otherwise pass for any text."""
+            found = super().decimal_schema(schema)
+            for option in found.get("anyOf", ()):
+                if option["type"] == "string":
+                    option.pop("pattern", None)
+                    option["format"] = "decimal"
+            return found
+
+    return Generator
 
 
 def resolve(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:

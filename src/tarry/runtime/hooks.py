@@ -104,6 +104,7 @@ class HookRecord:
     def dispose(self, *, closing: bool = False) -> None:
         if self.disposed or self.machine.loop.closed:
             return
+        self.machine.note_failure_in_hand()
         self._account(-len(self.buffer), -self.buffered_bytes)
         self.disposed, self.closing = True, closing
         self.machine.hook_disposed_by_body(self)

@@ -76,6 +76,8 @@ def _deliver_held(tx: Tx, row: TokenRow, run: RunRow) -> None:
         key = (run.id, event.resume_id)
         if tx.get(RunResumeRow, key) is None:
             tx.add(key, RunResumeRow(*key, row.token))
+        else:
+            run.set_extras(shares_resume_ids=True)
         inbox.put(tx, run, event, held.accepted_at)
     row.held_first, row.held_bytes = row.held_end, 0
 

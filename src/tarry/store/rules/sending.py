@@ -46,15 +46,17 @@ def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
     if earlier is None:
         limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))
     owner = row.reserved_for or _start_owner(tx, row, send, sender)
+    # Also for a repeat: if another writer has made the row since, this is what reveals the race.
+    tx.add(send.token, row)
     if earlier is None:
         resume = ResumeRow(send.token, send.resume_id, send.digest)
-        hold(tx, tx.add(send.token, row), _event(tx, send, ""), send.keep.deadline(tx.now))
+        hold(tx, row, _event(tx, send, ""), send.keep.deadline(tx.now))
         tx.add((send.token, send.resume_id), resume)
     return None if owner is None else HookInfo(send.token, "", owner, 0, None)
 
 
 def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo | None:
-    """None if its run is pruned. Pruning misses an id that was held for two of a run's tokens."""
+    """None if the token was first claimed after `row` was looked for: no row, so no lock."""
     if row is not None and row.hook_id == resume.hook_id:
         return row.info()
     past = tx.get(PastHookRow, (resume.token, resume.hook_id))
