@@ -136,7 +136,8 @@ class Attempt:
 
         thread = asyncio.ensure_future(self._host.in_thread(call))
         thread.add_done_callback(ended)
-        return await asyncio.shield(thread)
+        await asyncio.wait([thread])  # not shield(), which logs the text of a late error
+        return thread.result()
 
     def _finish(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -13,7 +13,6 @@ from tarry.commands import Call
 from tarry.errors import ContextError, NondeterminismError
 from tarry.runtime import sites
 from tarry.runtime.current import machine_or_none
-from tarry.runtime.loop import Dropped
 from tarry.store.backend import Backend, Location, backend_for
 from tarry.store.store import Store
 
@@ -86,7 +85,7 @@ def connect(store: Location | None = None) -> Client:
 def current() -> Client:
     if machine := machine_or_none():
         if machine.loop.closed:
-            raise Dropped
+            machine.loop.refuse()
         raise NondeterminismError(
             f"The workflow reads the store at {sites.caller()}, which would not replay alike. "
             "Do that in a step."

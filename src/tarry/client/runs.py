@@ -14,7 +14,7 @@ from tarry.clock import to_datetime, to_micros
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
 from tarry.errors import ContextError, LimitError, UsageError
-from tarry.events import RunStatus
+from tarry.events import AnyEvent, RunStatus
 from tarry.runtime import endings
 from tarry.runtime.current import machine_or_none, step_scope
 from tarry.runtime.definitions import Workflow
@@ -69,7 +69,7 @@ class Run(Generic[T]):
             result = ending.result
         return self._codec.decode(result, "the run's result")  # type: ignore[no-any-return]
 
-    async def events(self) -> list[events.AnyEvent]:
+    async def events(self) -> list[AnyEvent]:
         """The run's current log."""
         return await on_client(_events, self.run_id)
 
@@ -118,7 +118,7 @@ async def _row(client: Client, run_id: str) -> RunRow:
     return await reading.run(client.store, run_id)
 
 
-async def _events(client: Client, run_id: str) -> list[events.AnyEvent]:
+async def _events(client: Client, run_id: str) -> list[AnyEvent]:
     run = await reading.run(client.store, run_id)
     return [event async for page in reading.log(client.store, run) for event in page]
 

@@ -130,7 +130,8 @@ class _Flattener:
             if value.__pydantic_private__:
                 self.erased.append(value.__pydantic_private__)
             return self._mapping(_model_fields(value), depth + 1, ".{}")
-        if hasattr(kind := type(value), "__dataclass_fields__"):
+        kind: type = type(value)
+        if hasattr(kind, "__dataclass_fields__"):
             fields = {name: getattr(value, name) for name in _field_names(kind)}
             return self._mapping(fields, depth + 1, ".{}")
         if isinstance(value, enum.Enum):

@@ -1,6 +1,7 @@
 """The event loop that a body runs on: first in, first out, with no clock and no I/O of its own."""
 
 import asyncio
+import ctypes
 import re
 import sys
 import warnings
@@ -85,6 +86,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._tasks: list[Task] = []
         self._generators: list[AsyncGenerator[Any, Any]] = []
         self._sweep_at = 64
+        self._refusals = 0
         self._in_order: dict[int, Task] = {}
 
     def run(self, first: Callable[[], object] | None = None) -> None:
@@ -150,9 +152,11 @@ class Loop(asyncio.AbstractEventLoop):
             if not task.done():
                 task._log_destroy_pending = False  # type: ignore[attr-defined]
                 context = getattr(task, "context", None) or Context()
+                self._refusals = 0
                 context.run(_unwind, task.get_coro())
         for generator in self._generators:
             with suppress(BaseException):
+                self._refusals = 0
                 closing = _close(generator)
                 closing.send(None)
                 _unwind(closing)
@@ -168,13 +172,19 @@ class Loop(asyncio.AbstractEventLoop):
             self._generators = [g for g in self._generators if getattr(g, "ag_frame", None)]
             self._sweep_at = 64 + 2 * (len(self._tasks) + len(self._generators))
 
+    def refuse(self) -> None:
+        """Stops what a dropped body begins. One that keeps catching this is left to wait instead."""
+        self._refusals += 1
+        if self._refusals < _UNWIND_TRIES:
+            raise Dropped
+
     def next_rank(self) -> int:
         self._rank += 1
         return self._rank
 
     def new_future(self) -> Future:
         if self.closed:
-            raise Dropped
+            self.refuse()
         future = Future(loop=self)
         self._rank = future.rank = self._rank + 1
         return future
@@ -188,12 +198,12 @@ class Loop(asyncio.AbstractEventLoop):
     def create_task(self, coro: Any, **options: Any) -> Task:
         if self.closed:
             coro.close()
-            raise Dropped
+            return self.new_future()  # type: ignore[return-value]
         frame = sys._getframe(1)
         for _ in range(4):
             if frame.f_globals is not _ASYNCIO_TASKS:
                 break
-            if frame.f_code.co_qualname in ("as_completed", "_AsCompletedIterator.__init__"):
+            if frame.f_code.co_qualname in _AS_COMPLETED:
                 return self._task_in_given_order(coro, frame)
             frame = frame.f_back  # type: ignore[assignment]
         return self._start(coro, options)
@@ -232,6 +242,8 @@ class Loop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., Any], *args: Any, context: Context | None = None
     ) -> Handle:
+        if args and type(args[0]) in _HASHED_BY_ADDRESS:
+            _check_not_as_completed(sys._getframe(1))
         handle = Handle(callback, args, context)
         if not self.closed:
             self.ready.append(handle)
@@ -276,6 +288,8 @@ class Loop(asyncio.AbstractEventLoop):
 
 
 _ASYNCIO_TASKS = vars(asyncio.tasks)
+_AS_COMPLETED = ("as_completed", "_AsCompletedIterator.__init__")
+_HASHED_BY_ADDRESS = (asyncio.Future, _ASYNCIO_TASKS["_GatheringFuture"])
 _ORDERED: Any = (list, tuple, deque, dict, type({}.values()), type({}.keys()))
 
 
@@ -286,6 +300,13 @@ def _refuse_as_completed(unstarted: list[Any], what: str) -> NoReturn:
         f"asyncio.as_completed at {caller()} cannot keep the order of {what}. "
         "Give it a list of coroutines, or tasks."
     )
+
+
+def _check_not_as_completed(frame: FrameType) -> None:
+    if frame.f_globals is _ASYNCIO_TASKS and frame.f_code.co_qualname in _AS_COMPLETED:
+        finished = sum(each.done() for each in frame.f_locals["todo"])
+        if finished > 1:
+            _refuse_as_completed([], "gather()s or bare Future()s that have already finished")
 
 
 async def _await(awaitable: Any) -> Any:
@@ -309,3 +330,6 @@ def _unwind(coro: Any) -> None:
     with suppress(BaseException):
         for _ in range(_UNWIND_TRIES):  # a `finally` may wait again
             coro.throw(Dropped())
+        # It catches everything, and would take the collector's GeneratorExit as a cue to go on,
+        # outside any workflow. So it is never collected, not even as the interpreter exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(coro))

@@ -183,7 +183,8 @@ class Machine:
 
     def _next_op(self) -> int:
         if self.loop.closed:
-            raise Dropped
+            self.loop.refuse()
+            return -1
         needed = self.position + _EVENTS_FOR_AN_OPERATION * (len(self.operations) + 1)
         if needed > limits.LOG_EVENTS:
             limits.check_log_length(needed)
@@ -200,7 +201,7 @@ class Machine:
         self, step: Step[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Coroutine[Any, Any, T]:
         if self.loop.closed:
-            raise Dropped
+            self.loop.refuse()
         running = self._run_step(step, step.signature.encode(args, kwargs), self.site())
         # Names it in Python's "never awaited" warning.
         running.__qualname__ = step.name  # type: ignore[attr-defined]

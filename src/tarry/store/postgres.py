@@ -175,7 +175,11 @@ class Postgres:
             return rows
 
         # A caller that is cancelled must not take the shared connection down with it.
-        return await asyncio.shield(self._spawn(self._reader.use(fetch)))  # type: ignore[no-any-return]
+        reading: asyncio.Task[list[Values]] = self._spawn(self._reader.use(fetch))
+        await asyncio.wait([reading])
+        if reading.cancelled():
+            raise StoreError("The client is closed.")
+        return reading.result()
 
     async def close(self) -> None:
         for task in list(self._tasks):
