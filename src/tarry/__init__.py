@@ -18,7 +18,14 @@ from tarry.client.runs import (
     start,
 )
 from tarry.client.sending import Hook, deliver, get_hook_by_token
-from tarry.client.streams import StreamInfo, WorkflowWritable, get_writable, read_stream
+from tarry.client.streams import (
+    StreamInfo,
+    WorkflowStreamHandle,
+    WorkflowStreamWriter,
+    WorkflowWritable,
+    get_writable,
+    read_stream,
+)
 from tarry.client.webhook import Webhook, set_webhook_url, webhook
 from tarry.client.worker import Health, Worker
 from tarry.codec.custom import register_serializable, serializable
@@ -104,6 +111,8 @@ __all__ = [
     "WorkflowInfo",
     "WorkflowRunFailedError",
     "WorkflowRunStatus",
+    "WorkflowStreamHandle",
+    "WorkflowStreamWriter",
     "WorkflowWritable",
     "Workflows",
     "connect",

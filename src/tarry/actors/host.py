@@ -58,7 +58,7 @@ class Host:
         self.watchdog = Watchdog(store, settings.lease)
         self.peers: list[WorkerRow] = []
         self.draining = False
-        self.leased_until = math.inf  # on the loop's clock: nobody can take its runs before then
+        self.leased_until = -math.inf  # on the loop's clock: nobody can take its runs before then
         self.failed_at = -math.inf
         self.on_change: Callable[[], None] | None = None  # called once: a run or a step has ended
         self._sharing: dict[str, int] = {}

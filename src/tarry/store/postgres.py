@@ -24,7 +24,7 @@ _SETTINGS = {
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
     "enable_bitmapscan": "off",
-    "jit": "off",
+    "jit_above_cost": -1,  # not `jit` itself, which asyncpg would copy to a pool's session
     "plan_cache_mode": "force_generic_plan",
     "lock_timeout": _PATIENCE_MS,
     "idle_in_transaction_session_timeout": _PATIENCE_MS,  # frees a paused worker's locks
