@@ -295,14 +295,20 @@ async def _time_pages(long_id, run_id, title):
 
         for path in [
             "/",
+            "/?period=7d",
             "/runs",
             "/runs?status=failed",
             f"/runs/{run_id}",
             f"/runs/{long_id}",
             "/hooks",
-            f"/token?token=order:{run_id}",
         ]:
             await timed(title(f"GET {path}"), partial(get, path))
+
+        async def look_up():
+            form, origin = {"token": f"order:{run_id}"}, {"Origin": "http://localhost"}
+            (await http.post("/token", data=form, headers=origin)).raise_for_status()
+
+        await timed("POST /token", look_up)
 
 
 async def main():
