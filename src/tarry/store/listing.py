@@ -73,9 +73,13 @@ async def _indexes(
     found = [("runs_with_attribute", {"key": k, "value": v}) for k, v in attributes.items()]
     if found and workflow is None and statuses == STATUSES:
         return found
-    groups = [
-        (status, name)
-        for status in statuses
-        for name in (await workflows_with(store, status) if workflow is None else [workflow])
-    ]
+    names = [workflow] if workflow is not None else await _workflows_among(store, statuses)
+    # Every name under every status, as a run may move on before it is read.
+    groups = [(status, name) for status in statuses for name in names]
     return [*found, ("runs_listed", {"groups": json.dumps(groups)})]
+
+
+async def _workflows_among(store: Store, statuses: tuple[RunStatus, ...]) -> list[str]:
+    # In the order of a run's life, so that one which moves on meanwhile is still met.
+    names = [name for status in statuses for name in await workflows_with(store, status)]
+    return list(dict.fromkeys(names))
