@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import importlib.util
 import signal
-import socket
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -16,7 +15,6 @@ from tarry.cli import apps, log_format
 from tarry.cli.parameters import ADDRESS, DURATION, Address, store_option
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
-from tarry.errors import UsageError
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -89,12 +87,9 @@ def ui(store: str | None, host: str, port: int, read_only: bool) -> None:
 
 def _check_can_serve(address: Address) -> None:
     """Before the store is opened, so that a wrong address leaves nothing behind."""
-    importlib.import_module("tarry.web")  # it says so if its extra is missing
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        socket.create_server(address, family=family).close()
-    except (OSError, TypeError) as error:
-        raise UsageError(f"Cannot listen on {address.host}:{address.port}: {error}") from None
+    from tarry.web.server import listen  # it says so if its extra is missing
+
+    listen(*address).close()
 
 
 def _run(main: Coroutine[Any, Any, None]) -> None:

@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
         return nullcontext()
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     if not 0 <= port <= 65535:
         raise UsageError(f"The port must be from 0 to 65535, not {port}.")
     try:
@@ -73,7 +73,7 @@ async def serve(
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
     server = _Server(config)
-    with _listen(host, port) as listener:
+    with listen(host, port) as listener:
         if on_listening is not None:
             on_listening(listener.getsockname()[1])
         serving = asyncio.ensure_future(server.serve([listener]))
