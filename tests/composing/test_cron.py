@@ -32,6 +32,8 @@ def hourly(wf):
     async def hourly(token: str | None = None) -> None:
         await Note.wait(token)
 
+    return hourly
+
 
 async def started():
     return [info.created_at.strftime("%H:%M") for info in reversed(await listed())]
