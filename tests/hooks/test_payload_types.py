@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import tarry
-from tarry.codec import shapes, wire
+from tarry.codec import fitting, shapes, wire
 from tarry.codec.typed import codec_for
 from tests.hooks.support import Note, life, outcome, received, started
 from tests.support.waiting import result, until_logged
@@ -174,7 +174,7 @@ def test_the_store_never_refuses_what_the_hooks_class_would_take(annotation):
     assert [
         value
         for value, payload in payloads
-        if refuses(shapes.check_fit, payload, schema)
+        if refuses(fitting.check_stored, payload, schema)
         and not refuses(codec_for(payload_type).decode, payload)
     ] == []
 
@@ -201,5 +201,5 @@ def test_a_refusal_names_the_path_to_the_misfit(annotation, value, problem):
     payload_type = make_dataclass("Payload", [("value", annotation)], bases=(tarry.BaseHook,))
     schema = shapes.SCHEMAS[shapes.shape_of(payload_type)]
     with pytest.raises(tarry.TypeValidationError) as refusal:
-        shapes.check_fit(wire.encode({"value": value})[0], schema)
+        fitting.check_stored(wire.encode({"value": value})[0], schema)
     assert str(refusal.value) == f"The hook takes Payload, but {problem}."

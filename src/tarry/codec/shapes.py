@@ -5,13 +5,10 @@ from enum import Enum
 from functools import cache, lru_cache
 from typing import Any
 
-from tarry.codec import wire
 from tarry.codec.typed import codec_for
-from tarry.errors import TypeValidationError
 from tarry.ids import short_hash
 
-_OPAQUE = "x-custom-validation"
-_PLAIN = {"boolean": bool, "integer": int, "number": float, "string": str, "null": type(None)}
+OPAQUE = "x-custom-validation"
 # Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.
 _LENIENT_KINDS = {"function-before", "function-wrap", "function-plain", "complex"}
 _LENIENT_OPTIONS = {"coerce_numbers_to_str", "on_error", "pydantic_js_annotation_functions"}
@@ -25,12 +22,12 @@ def shape_of(payload_type: type) -> str:
     try:
         wrapped = adapter.json_schema(by_alias=False, schema_generator=_schema_generator())
     except Exception:  # some field's type has no JSON form
-        schema: dict[str, Any] = {"title": payload_type.__name__, _OPAQUE: True}
+        schema: dict[str, Any] = {"title": payload_type.__name__, OPAQUE: True}
     else:
         definitions = wrapped.get("$defs", {})
         schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
         if _is_lenient(adapter.core_schema):
-            schema[_OPAQUE] = True
+            schema[OPAQUE] = True
     text = json.dumps(schema)
     shape_id = short_hash(text)
     SCHEMAS[shape_id] = text
@@ -74,59 +71,3 @@ def _is_lenient(core: Any) -> bool:
             return True
         core = list(core.values())
     return isinstance(core, list | tuple) and any(map(_is_lenient, core))
-
-
-def check_fit(payload: bytes, schema_text: str) -> None:
-    """Raises if the payload is sure not to fit. The run has the class, and the last word."""
-    schema = json.loads(schema_text)
-    if not schema.get(_OPAQUE):
-        value = wire.decode_for_display(payload)
-        if problem := _misfit(value, schema, schema["$defs"], "payload"):
-            raise TypeValidationError(f"The hook takes {schema.get('title')}, but {problem}.")
-
-
-def _misfit(value: Any, schema: dict[str, Any], defs: dict[str, Any], path: str) -> str | None:
-    schema = resolve(schema, defs)
-    kind = schema.get("type")
-    if isinstance(value, wire.Unrestored) or "format" in schema:
-        return None
-    if "anyOf" in schema:
-        problems = [_misfit(value, option, defs, path) for option in schema["anyOf"]]
-        return problems[0] if all(problems) else None
-    if kind == "object":
-        return _object_misfit(value, schema, defs, path)
-    if kind == "array" and "items" in schema:
-        if not isinstance(value, list | tuple | set | frozenset):
-            return f"{path} is not a list"
-        items = enumerate(value)
-        found = (_misfit(item, schema["items"], defs, f"{path}[{i}]") for i, item in items)
-        return next(filter(None, found), None)
-    if kind in _PLAIN:
-        try:
-            value = codec_for(_PLAIN[kind]).validate(value, path)
-        except TypeValidationError:
-            # Dates and their like are strings in a schema, so only JSON's own types can tell.
-            if isinstance(value, str | int | float | list | dict | None):
-                return f"{path} is not a valid {kind}"
-            return None
-        if "enum" in schema and value not in schema["enum"]:
-            return f"{path} is not one of {schema['enum']}"
-    return None
-
-
-def _object_misfit(
-    value: Any, schema: dict[str, Any], defs: dict[str, Any], path: str
-) -> str | None:
-    if not isinstance(value, dict):
-        return f"{path} is not an object"
-    fields = schema.get("properties", {})
-    for name in schema.get("required", ()):
-        if name not in value:
-            return f"{path}.{name} is missing"
-    for name, item in value.items():
-        if name in fields:
-            if problem := _misfit(item, fields[name], defs, f"{path}.{name}"):
-                return problem
-        elif schema.get("additionalProperties") is False:
-            return f"{path} has no field {name!r:.80}"
-    return None

@@ -5,11 +5,11 @@ from typing import Any
 from tarry import durations
 from tarry.client import connection, sending
 from tarry.client.sending import Hook
-from tarry.codec import wire
+from tarry.codec import fitting, wire
 from tarry.commands import Send
 from tarry.durations import Duration
-from tarry.errors import HookNotFoundError, TypeValidationError
-from tarry.operating import fitting, hooks
+from tarry.errors import HookNotFoundError
+from tarry.operating import hooks
 from tarry.store import reading
 
 _NO_SHAPE = "json"  # no hook's, so the store checks the payload against the hook's schema
@@ -41,12 +41,5 @@ async def _send_checked(send: Send, payload: Any) -> Hook:
         return await hooks.schema_of(client.store, await reading.token(client.store, send.token))
 
     if found := await connection.on_client(schema):
-        check_spelling(payload, found, "payload")
+        fitting.check(payload, found, typed_in=True)
     return await sending.resume(send)
-
-
-def check_spelling(value: Any, schema: dict[str, Any], path: str) -> None:
-    """Refuses a typist's slips, which a class would drop or the run would skip."""
-    if not schema.get("x-custom-validation"):
-        for problem in fitting.slips(value, schema, schema.get("$defs", {}), path):
-            raise TypeValidationError(f"The hook takes {schema.get('title')}, but {problem}.")

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tarry import limits
-from tarry.codec import shapes
+from tarry.codec import fitting
 from tarry.codec.wire import pack
 from tarry.commands import HookInfo, Send
 from tarry.errors import HookNotFoundError, HookResumeConflictError
@@ -71,7 +71,7 @@ def _accept(tx: Tx, row: TokenRow, send: Send) -> HookInfo:
     if may_be_known(send) and tx.get(RunResumeRow, run_key):
         raise HookResumeConflictError(send.resume_id, "another token of the same run")
     if row.shape != send.shape and (shape := tx.get(ShapeRow, row.shape)):
-        shapes.check_fit(send.payload, shape.json_schema)
+        fitting.check_stored(send.payload, shape.json_schema)
     waiting = run.mail_end - run.mail_taken + 1
     waiting_bytes = run.mail_bytes + len(send.payload)
     limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 from tarry import limits
 from tarry.client import sending
 from tarry.client.runs import get_run
+from tarry.codec import fitting
 from tarry.errors import UsageError
 from tarry.operating import json_input, resuming
 from tarry.store import reading
@@ -53,7 +54,7 @@ async def resume(visit: Visit) -> Redirect:
     else:
         raise UsageError("The fields of this hook's payload are not known. Give it as JSON.")
     if schema is not None:
-        resuming.check_spelling(payload, schema, "payload")
+        fitting.check(payload, schema, typed_in=True)
     send = resuming.request(unquote(visit.text("token")), payload, visit.text("resume_id"))
     send.hook_id = limits.check_name("hook id", visit.text("hook_id"))
     return _back_to((await sending.resume(send)).run_id, "resumed")

@@ -2,15 +2,15 @@ import enum
 import json
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 import tarry
-from tarry.codec import shapes
+from tarry.codec import fitting, shapes
 from tarry.codec.typed import codec_for
-from tarry.operating import resuming
 
 
 class Size(enum.IntEnum):
@@ -70,6 +70,6 @@ def test_the_schema_gives_the_verdict_that_the_class_would(field):
     schema = json.loads(shapes.SCHEMAS[shapes.shape_of(Order)])
     for value in SAMPLES[field]:
         by_class = accepts(codec_for(Order).validate, {field: value}, "payload")
-        assert accepts(resuming.check_spelling, {field: value}, schema, "payload") == by_class, (
+        assert accepts(partial(fitting.check, typed_in=True), {field: value}, schema) == by_class, (
             value
         )

@@ -1,0 +1,111 @@
+"""Checks a value against a payload class's stored schema. The run has the last word."""
+
+import json
+import operator
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from tarry.codec import shapes, wire
+from tarry.codec.typed import codec_for
+from tarry.errors import TypeValidationError
+
+_FORMATS = {
+    "date-time": datetime,
+    "date": date,
+    "time": time,
+    "duration": timedelta,
+    "uuid": UUID,
+    "decimal": Decimal,
+}
+_TYPES = {"boolean": bool, "integer": int, "number": float, "string": str, "null": type(None)}
+_BOUNDS = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    **dict.fromkeys(("minLength", "minItems"), lambda value, least: len(value) >= least),
+    **dict.fromkeys(("maxLength", "maxItems"), lambda value, most: len(value) <= most),
+    "pattern": lambda value, pattern: re.search(pattern, value) is not None,
+    "enum": lambda value, options: value in options,
+    "const": operator.eq,
+}
+
+
+def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in: bool) -> None:
+    """Raises if the value is sure not to fit.
+
+    What a person has typed in is held to more: a class would drop a misspelt field in silence, and
+    a run would skip a value that breaks a bound.
+    """
+    if not schema.get(shapes.OPAQUE):
+        for problem in _Checker(schema.get("$defs", {}), typed_in).slips(value, schema, path):
+            raise TypeValidationError(f"The hook takes {schema.get('title')}, but {problem}.")
+
+
+def check_stored(payload: bytes, schema_text: str) -> None:
+    check(wire.decode_for_display(payload), json.loads(schema_text), typed_in=False)
+
+
+class _Checker(NamedTuple):
+    definitions: dict[str, Any]
+    typed_in: bool
+
+    def slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+        schema = shapes.resolve(schema, self.definitions)
+        if isinstance(value, wire.Unrestored) or ("format" in schema and not self.typed_in):
+            return
+        if options := schema.get("anyOf") or schema.get("oneOf"):
+            found = [next(self.slips(value, each, path), "") for each in options]
+            if all(found):
+                yield found[0]
+            return
+        name = schema["format"] if schema.get("format") in _FORMATS else schema.get("type", "")
+        if name == "object":
+            yield from self._field_slips(value, schema, path)
+        elif name == "array":
+            yield from self._item_slips(value, schema, path)
+        elif kind := _FORMATS.get(name) or _TYPES.get(name):
+            try:
+                value = codec_for(kind).validate(value, path)
+            except TypeValidationError:
+                # Dates and their like are strings in a schema, so only JSON's own types can tell.
+                if isinstance(value, str | int | float | list | dict | None):
+                    hint = (
+                        " (ISO 8601)" if name in ("date-time", "date", "time", "duration") else ""
+                    )
+                    yield f"{path} is not a valid {name}{hint}"
+                return
+        sure_bounds = ("enum",) if name in _TYPES else ()
+        for bound in _BOUNDS if self.typed_in else sure_bounds:
+            with suppress(TypeError, re.error):  # then only the class can tell
+                if bound in schema and not _BOUNDS[bound](value, schema[bound]):
+                    yield f"{path} breaks its {bound}, {schema[bound]!r}"
+
+    def _item_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+        if not isinstance(value, list | tuple | set | frozenset):
+            yield f"{path} is not a list"
+            return
+        first = schema.get("prefixItems", [])
+        for place, item in enumerate(value):
+            expected = first[place] if place < len(first) else schema.get("items", {})
+            yield from self.slips(item, expected, f"{path}[{place}]")
+
+    def _field_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+        if not isinstance(value, dict):
+            yield f"{path} is not an object"
+            return
+        fields = schema.get("properties", {})
+        others = schema.get("additionalProperties", not (self.typed_in and "properties" in schema))
+        for name, item in value.items():
+            if isinstance(field := fields.get(name, others), dict):
+                yield from self.slips(item, field, f"{path}.{name}")
+            elif not field:
+                yield f"{path} has no field {name!r:.80}; it has {', '.join(fields) or 'none'}"
+        for name in schema.get("required", ()):
+            if name not in value:
+                yield f"{path}.{name} is missing"
