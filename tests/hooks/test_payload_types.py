@@ -194,7 +194,7 @@ def test_the_store_never_refuses_what_the_hooks_class_would_take(annotation):
         (list[Amount], [{"cents": 1}, {}], "payload.value[1].cents is missing"),
         (list[int], "12", "payload.value is not a list"),
         (Amount, 1, "payload.value is not an object"),
-        (Lower, {"y": 1}, "payload.value has no field 'y'"),
+        (Lower, {"y": 1}, "payload.value has no field 'y'; it has x"),
     ],
 )
 def test_a_refusal_names_the_path_to_the_misfit(annotation, value, problem):

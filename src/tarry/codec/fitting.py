@@ -75,20 +75,20 @@ class _Checker(NamedTuple):
             except TypeValidationError:
                 # Dates and their like are strings in a schema, so only JSON's own types can tell.
                 if isinstance(value, str | int | float | list | dict | None):
-                    hint = (
-                        " (ISO 8601)" if name in ("date-time", "date", "time", "duration") else ""
-                    )
+                    hint = " (ISO 8601)" if kind in (datetime, date, time, timedelta) else ""
                     yield f"{path} is not a valid {name}{hint}"
                 return
         sure_bounds = ("enum",) if name in _TYPES else ()
         for bound in _BOUNDS if self.typed_in else sure_bounds:
             with suppress(TypeError, re.error):  # then only the class can tell
                 if bound in schema and not _BOUNDS[bound](value, schema[bound]):
-                    yield f"{path} breaks its {bound}, {schema[bound]!r}"
+                    problem = "is not one of" if bound == "enum" else f"breaks its {bound},"
+                    yield f"{path} {problem} {schema[bound]!r}"
 
     def _item_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
         if not isinstance(value, list | tuple | set | frozenset):
-            yield f"{path} is not a list"
+            if self.typed_in or "items" in schema:  # a named tuple takes a dict too
+                yield f"{path} is not a list"
             return
         first = schema.get("prefixItems", [])
         for place, item in enumerate(value):
