@@ -124,8 +124,10 @@ async def improvisation(stage):
                 await stage.insist(interference)
 
     async def see_through():
-        if isinstance(await stage.outcome(run), tarry.WorkflowRunFailedError):
-            await stage.retry(run)
+        # One failure may end the run while another is still in its `finally`, and comes up next.
+        for _ in range(str(moves).count("fragile")):
+            if isinstance(await stage.outcome(run), tarry.WorkflowRunFailedError):
+                await stage.retry(run)
         outcome = await stage.outcome(run)
         is_mended = not isinstance(outcome, tarry.WorkflowRunFailedError)
         stage.expect(is_mended, "a retry goes past the failure", outcome)
