@@ -1,5 +1,4 @@
 import asyncio
-import itertools
 
 import pytest
 
@@ -39,7 +38,7 @@ async def test_a_limit_of_three_is_reached_and_never_exceeded_by_four_workers(wf
     fan = fan_out(wf, limited)
     async with several(worker, 4) as workers:
         for each in workers:
-            disturb(each, SetPermits, itertools.cycle(fates))
+            disturb(each, SetPermits, fates * 5)
         runs = [await start_on(each, fan, 5) for each in workers]
         await latch.reached(3)
         latch.open()
@@ -110,6 +109,29 @@ async def test_a_run_that_is_stopped_in_the_queue_leaks_no_permit(wf, worker, st
         assert await result(await start_on(one, fan, 2)) == 2
         await cancellation(quitter)
     assert latch.arrivals == 3
+
+
+async def test_a_wish_made_while_the_queue_is_being_left_is_not_forgotten(wf, worker):
+    @wf.step(concurrency=1)
+    async def limited() -> None: ...
+
+    class Waiter:
+        poked = False
+
+        def poke(self):
+            self.poked = True
+
+    async with worker() as one:
+        gate, waiter = one.host.gate_for(limited), Waiter()
+        met = disturb(one, SetPermits, ["fail"])
+        one.store.backend.doorbell.poll_seconds = 3600
+        gate.take(waiter, 1)
+        await until(lambda: met)
+        gate.take(waiter, 0)
+        await asyncio.sleep(0)  # the store is being told that no permit is wanted
+        gate.take(waiter, 1)
+        await until(lambda: waiter.poked)
+        assert gate.take(waiter, 1) == 1
 
 
 async def test_a_step_in_back_off_holds_no_permit(wf, worker):

@@ -118,5 +118,7 @@ class LimitedGate(Gate):
                 self._timers.append(store.clock.call_at(grant.retry_at, self.poke))
         if unwanted := self._share(grant.permits):
             self.give_back(unwanted)
-        if self._ask_again or (self._waiting and slots and not self._refused):
+        # After a refusal a ring or a timer asks again, and for want of a slot the slots' gate does.
+        will_be_poked = self._refused or not self._slots.is_open_to(self)
+        if self._ask_again or (self._waiting and not will_be_poked):
             self.poke()
