@@ -81,8 +81,9 @@ class _Buffer:
         await self._drain()
 
     async def _drain(self) -> None:
-        if self._sending is not None:
-            await asyncio.shield(self._sending)
+        if (sending := self._sending) is not None:
+            await asyncio.wait([sending])  # not shield(), which logs the error if this is cancelled
+            sending.result()
 
     def _send_soon(self) -> asyncio.Task[None]:
         if self._sending is None:  # after a failure it stays, so that nothing overtakes the gap

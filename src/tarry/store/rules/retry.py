@@ -35,15 +35,20 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str])
     after: list[AnyEvent] = []
     orphans: list[events.HookReceived] = []
     acted_since = False
+    disposals: dict[str, events.HookDisposed] = {}  # most are on the way out, and are undone
     for event in later:
         if isinstance(event, events.HookReceived):
             (orphans if event.hook_id in new_hooks else after).append(event)
+        elif isinstance(event, events.HookDisposed):
+            disposals[event.token] = event
         elif (op := getattr(event, "op", None)) is None:
-            continue  # disposals on the way out
+            continue
         elif op >= cut_op:
             is_call = isinstance(event, events.CallMade) and event.name not in _HARMLESS_CALLS
             acted_since |= is_call or isinstance(event, events.StepStarted)
         elif op not in failed and not _is_refusal(event):
+            if isinstance(event, events.HookCreated) and event.token in disposals:
+                after.append(disposals.pop(event.token))  # so it came before the failure too
             after.append(event)
     # An awaited run's ending was not kept for a failed waiter: unrecorded, the wait is made again.
     answered = {e.op for e in before + after if isinstance(e, events.AwaitedRunEnded)}
