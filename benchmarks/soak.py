@@ -29,7 +29,13 @@ from tarry.store import listing
 from tarry.store.requests import Prune
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["tarry", "tarry.store.postgres", "psutil", "structlog"])
+# What a worker would import on first use is imported once, which keeps each kill cheap.
+FORKS.set_forkserver_preload(
+    [
+        *("tarry", "tarry.store.postgres", "tarry.store.sqlite", "anyio._backends._asyncio"),
+        *("psutil", "structlog", "pydantic.type_adapter", "pydantic.main", "pydantic.fields"),
+    ]
+)
 MIB = 2**20
 STORM_SCENARIOS = 12  # under way at any moment
 SCENARIO_SECONDS = 600
@@ -37,12 +43,14 @@ SCENARIO_SECONDS = 600
 ALLOWED_GROWTH = {"memory MiB": 5, "open files": 3, "connections": 1, "threads": 4, "WAL MiB": 32}
 
 
-def work(store, lease, ready):
+def work(store, lease, commits, ready):
     async def serve():
         asyncio.get_running_loop().add_reader(
             multiprocessing.parent_process().sentinel, os._exit, 1
         )
-        async with tarry.Worker(soak_load.wf, store, lease=lease):
+        async with tarry.Worker(soak_load.wf, store, lease=lease) as worker:
+            while worker.store.commits < commits:
+                await asyncio.sleep(0.01)
             ready.send(True)
             await asyncio.Event().wait()
 
@@ -60,9 +68,10 @@ class Soak:
         self.scenarios = itertools.cycle(soak_load.SCENARIOS)
         self.random = random.Random(0)
 
-    async def start_worker(self, lease):
+    async def start_worker(self, lease, commits=0):
+        """Returns once the worker has made that many commits."""
         ours, theirs = FORKS.Pipe(duplex=False)
-        worker = FORKS.Process(target=work, args=(self.store, lease, theirs), daemon=True)
+        worker = FORKS.Process(target=work, args=(self.store, lease, commits, theirs), daemon=True)
         with ours:
             with theirs:
                 worker.start()
@@ -79,9 +88,9 @@ class Soak:
         worker.close()
 
     async def keep_killing(self, lease, lifetime, kills):
-        """Each worker lives for up to `lifetime` seconds."""
+        """Each worker makes some commits, however slowly, then lives up to `lifetime` s more."""
         for _ in kills:
-            worker = await self.start_worker(lease)
+            worker = await self.start_worker(lease, self.random.randrange(12))
             await asyncio.sleep(self.random.uniform(0, lifetime))
             await self.kill(worker)
             self.counts["kills"] += 1
@@ -154,7 +163,7 @@ class Soak:
         async with asyncio.TaskGroup() as group:
             jobs = [self.keep_pruning(), *(self.load_flat_out() for _ in range(STORM_SCENARIOS))]
             tasks = [group.create_task(job) for job in jobs]
-            await asyncio.gather(*(self.keep_killing(1, 0.6, to_go) for _ in range(3)))
+            await asyncio.gather(*(self.keep_killing(1, 0.1, to_go) for _ in range(3)))
             for task in tasks:
                 task.cancel()
         await self.start_worker(lease=10)

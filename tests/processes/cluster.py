@@ -18,7 +18,8 @@ from tests.support.databases import is_sqlite, path_of
 from tests.support.waiting import until
 
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["pytest", "structlog", "tarry", __name__])
+_USED_LATER = ("pydantic.main", "pydantic.type_adapter", "anyio._backends._asyncio", "structlog")
+FORKS.set_forkserver_preload(["pytest", "tarry.store.sqlite", *_USED_LATER, __name__])
 # Outlasts any test, so a takeover that is seen owes nothing to the lease.
 LONG_LEASE = 3600
 SHORT_LEASE = 0.3

@@ -177,7 +177,7 @@ async def pgbouncer(blank_postgres):
             f"dbname={direct.path[1:]} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
-            "server_round_robin = 1\n"
+            "server_round_robin = 1\nserver_login_retry = 0.1\n"
         )
         settings.chmod(0o644)
         with subprocess.Popen([program, "-q", settings], **postgres.UNPRIVILEGED) as pooler:
@@ -204,8 +204,8 @@ async def test_everything_works_behind_pgbouncer_in_transaction_mode(
         )
 
     await check_load_across(cluster, kill_a_worker, end_the_pools_sessions)
-    names = tuple(tarry.store.postgres._SETTINGS)
-    changed_settings = f"SELECT FROM pg_settings WHERE source = 'session' AND name IN {names}"
+    names = ("jit", *tarry.store.postgres._SETTINGS)
+    changed_settings = f"SELECT FROM pg_settings WHERE setting <> reset_val AND name IN {names}"
     connection = await asyncpg.connect(pgbouncer, statement_cache_size=0)
     try:
         for _ in range(6):  # the pool's other users find its sessions as they were

@@ -67,7 +67,7 @@ def sqlite_plan(connection, text):
     for step in steps:
         if not step.startswith(("SCAN", "SEARCH")) or step.split()[1] in made:
             continue
-        if "VIRTUAL TABLE" not in step and "CONSTANT ROW" not in step:
+        if not re.search("VIRTUAL TABLE|CONSTANT ROW|VALUES CLAUSE", step):
             is_bounded = step.startswith("SEARCH") and "AUTOMATIC" not in step
             (searches if is_bounded else scans).append(step)
     return searches, scans

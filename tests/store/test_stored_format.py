@@ -39,10 +39,11 @@ async def test_exported_logs_replay():
 
 
 async def test_stored_runs_replay_and_finish(old_store):
-    async with tarry.Worker(format_1.wf, old_store):
+    async with tarry.connect(old_store):
         runs = {
-            info.key: tarry.get_run(info.run_id) async for info in tarry.list_runs() if info.key
+            each.key: tarry.get_run(each.run_id) async for each in tarry.list_runs() if each.key
         }
+    async with tarry.Worker(format_1.wf, old_store):
         await tarry.deliver(format_1.DATABASE.with_suffix(".message").read_bytes())
         await Note("sent while down").resume("unread", resume_id="unread")  # a true repeat
         await Note("from the child").resume("child")
