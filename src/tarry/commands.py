@@ -43,6 +43,7 @@ class Start(Call[str]):
     timeout: Span | None = None
     attributes: dict[str, str] = {}
     detached: bool = False
+    given: bytes | None = None  # with a key: the arguments without their defaults
     trace: str | None = None
     owner: str | None = None  # a worker in this process that will take the run at once
 
@@ -76,6 +77,7 @@ class Send(Call[HookInfo | None]):
     asks: bool = False
     keep: Span | None = None  # how long to hold it for a hook that is not there yet
     start: Start | None = None  # a run to reserve the token for, if it has no owner
+    wait: Span | None = None  # of a body that will try again; a refusal records until when
     trace: str | None = None
 
     @property
@@ -96,6 +98,7 @@ class SetAttributes(Call[None]):
 
     run_id: str
     changes: dict[str, str | None]
+    worker: str | None = None  # of the step that writes
 
 
 class RunState(Struct, array_like=True):

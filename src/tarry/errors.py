@@ -96,6 +96,8 @@ class WorkflowRunFailedError(TarryError):
 
 
 class HookNotFoundError(TarryError):
+    waits_until = 0  # recorded for a workflow's resume(wait=), so that replay obeys it
+
     def __init__(self, token: str, reason: Literal["unknown", "ended"] = "unknown") -> None:
         super().__init__(
             f"No hook has claimed the token {token!r}. If its run may not be there yet, wait."

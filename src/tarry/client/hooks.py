@@ -12,7 +12,7 @@ from tarry.codec import shapes, wire
 from tarry.codec.typed import codec_for
 from tarry.commands import Send
 from tarry.durations import Duration
-from tarry.errors import HookDisposedError, UsageError
+from tarry.errors import HookDisposedError, TypeValidationError, UsageError
 from tarry.runtime.current import machine_for
 from tarry.runtime.definitions import BoundWorkflow
 from tarry.runtime.hooks import HookRecord
@@ -109,6 +109,7 @@ class BaseHook:
         self, token_or_hook: str | Hook, resume_id: str | None = None
     ) -> ResumeMessage:
         """This as a message for `tarry.deliver()`, bound to today's hook. Writes nothing."""
+        connection.current()  # refuses a workflow, as a message holds the real time
         send = _request(self, token_or_hook, resume_id)
         hook_id = send.hook_id or (await sending.get_hook_by_token(send.token)).hook_id
         return ResumeMessage(
@@ -129,6 +130,7 @@ class BaseHook:
             if not isinstance(start, BoundWorkflow):
                 raise UsageError("start= takes a workflow with its arguments: flow.bind(...).")
             send.start = start_request(start.workflow, start.args, start.kwargs)
+            send.start.detached = True  # it serves every sender, not just the first
         owner = await sending.send(send)
         if owner is None:
             return None
@@ -163,6 +165,10 @@ class BaseHook:
         limit = None if timeout is None else durations.parse(timeout)
         client = connection.current()
         answer = await client.run(sending.ask(client, send, limit))
+        if not answer:
+            raise TypeValidationError(
+                "The run skipped the payload: it does not fit the hook's type."
+            )
         return codec_for(type).decode(answer, "the reply")
 
 

@@ -16,7 +16,7 @@ from tarry.codec.typed import ANY, Codec, codec_for
 from tarry.errors import ContextError, LimitError, UsageError
 from tarry.events import AnyEvent, RunStatus
 from tarry.runtime import endings
-from tarry.runtime.current import machine_or_none, step_scope
+from tarry.runtime.current import StepScope, machine_or_none, step_scope
 from tarry.runtime.definitions import Workflow
 from tarry.store import listing, reading, requests
 from tarry.store.rows import RunRow
@@ -201,7 +201,8 @@ async def _change_attributes(changes: Mapping[str, str | None], allow_reserved: 
         raise ContextError("Attributes are set from a workflow or a step.")
     if changes and where.run_id:  # a step that is called plainly has no run to label
         plain = {str.__str__(key): value and str.__str__(value) for key, value in changes.items()}
-        await perform(commands.SetAttributes(where.run_id, plain), changes=plain)
+        worker = where.worker_id if isinstance(where, StepScope) else None
+        await perform(commands.SetAttributes(where.run_id, plain, worker), changes=plain)
 
 
 @dataclass(frozen=True)

@@ -72,14 +72,15 @@ async def _send(client: Client, request: Send, wait_seconds: float) -> HookInfo 
 async def _send_durably(request: Send, wait: Span | None) -> HookInfo | None:
     machine = machine_or_none()
     assert machine is not None
-    deadline, pause = wait.deadline(machine.now) if wait else 0, _FIRST_PAUSE
+    request.wait, deadline, pause = wait, 0, _FIRST_PAUSE
     resume_id = None if request.id_is_new else request.resume_id
     while True:
         try:
             return await perform(
                 request, token=request.token, resume_id=resume_id, payload=request.digest.hex()
             )
-        except HookNotFoundError:
+        except HookNotFoundError as refusal:
+            deadline = deadline or refusal.waits_until
             if machine.now >= deadline:
                 raise
         await machine.sleep(Span(min(pause, deadline - machine.now)), machine.site())

@@ -162,6 +162,7 @@ class Workflow(Generic[P, T]):
             options.timeout,
             options.attributes,
             options.detached,
+            None if options.key is None else self.signature.encode(args, kwargs),
         )
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":

@@ -54,7 +54,9 @@ def _on_cancel_requested(machine: "Machine", event: events.CancelRequested) -> N
     if not machine.replaying:
         machine.owed["cancel"] = commands.CancelChildren(event.reason)
     for call in machine.operations.values():
-        if isinstance(call, StepCall) and call.step.cancellable and call.running:
+        if isinstance(call, StepCall) and (
+            call.future.cancelled() or (call.step.cancellable and call.running)
+        ):
             machine.abandon(call)
 
 

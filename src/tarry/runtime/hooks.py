@@ -45,7 +45,6 @@ TRANSITIONS: dict[tuple[Recorded, type], Recorded] = {
     (CREATED, HookReceived): CREATED,
     (CREATED, HookDisposed): DISPOSED,
 }
-HOLDS_TOKEN = (CARRIED, CREATED)
 OVER = (CONFLICT, DISPOSED)
 
 

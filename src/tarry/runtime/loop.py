@@ -173,7 +173,7 @@ class Loop(asyncio.AbstractEventLoop):
             self._sweep_at = 64 + 2 * (len(self._tasks) + len(self._generators))
 
     def refuse(self) -> None:
-        """Stops what a dropped body begins. One that keeps catching this is left to wait instead."""
+        """Stops what a dropped body begins. One that keeps catching this is left to wait."""
         self._refusals += 1
         if self._refusals < _UNWIND_TRIES:
             raise Dropped

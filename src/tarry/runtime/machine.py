@@ -252,7 +252,12 @@ class Machine:
         waiting = StoreCall(op, call, arguments, self.loop.new_future(), self.site())
         self.operations[op] = waiting
         self.owed[op] = commands.MakeCall(op, arguments, call)
-        return await waiting.future  # type: ignore[no-any-return]
+        try:
+            return await waiting.future  # type: ignore[no-any-return]
+        except asyncio.CancelledError:
+            if self.cancel is not None:
+                self.owed.pop(op, None)  # it stays an operation, in case the log has it
+            raise
 
     def create_hook(
         self,

@@ -239,7 +239,7 @@ class StreamRow(Row):
     name: str
     length: int = 0
     closed: int = 0
-    recent_writes: str = ""  # their ids, so that one whose answer was lost is not made twice
+    last_write: str = ""  # its id, which begins with that of its step
 
 
 class ChunkRow(Row):

@@ -114,10 +114,10 @@ def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int
         given = "" if count == 1 else f"FROM ({values}) AS v"
         return f"UPDATE {name} SET {', '.join(pairs[width:])} {given} WHERE {match}"
     if count > 1:
-        # Without the cast, SQLite uses the index only up to the first integer column.
+        # Without a cast on each, older SQLite uses the index only up to the first integer column.
         hints = get_type_hints(table)
         listed = ", ".join(
-            f"CAST(column{place} AS BIGINT)" if hints[column] is int else f"column{place}"
+            f"CAST(column{place} AS {'BIGINT' if hints[column] is int else 'TEXT'})"
             for place, column in enumerate(columns, 1)
         )
         match = f"({', '.join(columns)}) IN (SELECT {listed} FROM ({values}))"

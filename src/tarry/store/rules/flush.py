@@ -50,6 +50,9 @@ def flush(tx: Tx, flush: Flush) -> Flushed | Stale:
         run.buffered, run.buffered_bytes = flush.buffered, flush.buffered_bytes
     if flush.patches is not None:
         run.set_extras(patches=flush.patches)
+    for fact in flush.facts:
+        if type(fact) is events.HookReceived and fact.asks and fact.skipped:
+            _answer(tx, fact.token, fact.resume_id, b"")  # no encoded value is empty
     decided = _Decisions(tx, run).make(flush.commands) if flush.commands else []
     decided += flush.starts
     if closing is None:
@@ -60,6 +63,13 @@ def flush(tx: Tx, flush: Flush) -> Flushed | Stale:
     else:
         runs.end(tx, run, closing.ending, flush.facts + decided, closing.hooks)
     return Flushed(decided, inbox.front(tx, run))
+
+
+def _answer(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
+    resume = tx.get(ResumeRow, (token, resume_id))
+    if resume is not None and resume.answer is None:
+        resume.answer = value
+        tx.ring(channels.answer(token, resume_id), "", value)
 
 
 class _Decisions:
@@ -109,10 +119,7 @@ class _Decisions:
 
     def _reply(self, reply: commands.Reply) -> None:
         tx = self.tx
-        resume = tx.get(ResumeRow, (reply.token, reply.resume_id))
-        if resume is not None and resume.answer is None:
-            resume.answer = reply.value
-            tx.ring(channels.answer(reply.token, reply.resume_id), "", reply.value)
+        _answer(tx, reply.token, reply.resume_id, reply.value)
         self.events.append(
             events.HookReplied(
                 0, tx.now, reply.hook_id, reply.token, reply.op, reply.resume_id, reply.value

@@ -84,6 +84,16 @@ def _is_refusal(event: AnyEvent) -> bool:
     return isinstance(event, events.CallMade) and event.failure is not None
 
 
+def _take_late_payloads(kept: list[AnyEvent], old: list[AnyEvent]) -> list[AnyEvent]:
+    """Removes the payloads that only the failure moved from the inbox to the log."""
+    first = len(old)
+    while isinstance(event := old[first - 1], events.HookReceived) and event.fits is None:
+        first -= 1
+    late = [event for event in kept if event.seq >= first]
+    del kept[len(kept) - len(late) :]
+    return late
+
+
 def _live_hooks(copied: list[AnyEvent]) -> dict[str, str]:
     live = {}
     for event in copied:
@@ -118,13 +128,19 @@ def retry(tx: Tx, retry: Retry) -> None:
         if (owner := claims.holder(tx, row)) not in (None, run.id):
             raise EntityConflictError(f"A token of run {run.id} has a new owner, run {owner}.")
 
+    late = _take_late_payloads(plan.after if ending.cut else plan.before, old)
     applied = min(run.applied, len(plan.before))
     log.begin_another(run)
     log.append(tx, run, plan.before, copied=True)
     log.append(tx, run, [events.RunRetried(0, tx.now, run.log, plan.failed_steps, cut_op)])
     log.append(tx, run, plan.after, copied=True)
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
-    run.set_extras(refused_by=[], hangs=0, cancel=None)
+    run.set_extras(refused_by=[], hangs=0)
+    for payload in late:  # by way of the inbox, so that a timer which was due first fires first
+        inbox.put(tx, run, payload, payload.time)
+    cancel = run.extras().cancel  # acknowledged, though the run diverged before it could act on it
+    if cancel is not None and not any(isinstance(e, events.CancelRequested) for e in old):
+        inbox.put(tx, run, cancel)
     inbox.make_due(tx, run, tx.now)
     for token in tokens:
         rows.setdefault(token, tx.add(token, rows.get(token) or TokenRow(token)))

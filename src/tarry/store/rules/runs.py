@@ -1,5 +1,7 @@
 """A run's beginning and end, and the calls that others make on it."""
 
+from operator import eq
+
 from msgspec.structs import replace
 
 from tarry import commands, events, limits
@@ -70,12 +72,15 @@ def start(tx: Tx, start: commands.Start, parent: RunRow | None = None) -> str:
 
 def _claim_key(tx: Tx, start: commands.Start, key: str) -> str | None:
     """The run that already has the key."""
-    digest = wire.digest(start.arguments) + start.workflow.encode()
+    # With and without defaults: it is the same call if respelt, or if a default has been added.
+    digests = wire.digest(start.arguments), wire.digest(start.given or start.arguments)
+    digest = wire.pack((start.workflow, *digests))
     first = tx.get(StartKeyRow, (key, start.namespace))
     if first is None:
         tx.add((key, start.namespace), StartKeyRow(key, start.namespace, start.run_id, digest))
         return None
-    if first.digest != digest:
+    workflow, *earlier = wire.decode(first.digest)
+    if workflow != start.workflow or not any(map(eq, earlier, digests)):
         raise EntityConflictError(
             f"The key {key!r} started run {first.run_id}, with another workflow or other arguments."
         )
@@ -180,6 +185,8 @@ def set_attributes(tx: Tx, call: commands.SetAttributes, caller: RunRow | None =
     run = existing(tx, call.run_id)
     if run.ended_at is not None:
         raise EntityConflictError(f"Run {run.id} has ended, so its attributes are final.")
+    if call.worker not in (None, run.owner):
+        raise EntityConflictError(f"Run {run.id} has moved to another worker.")
     _change_attributes(tx, run, call.changes)
 
 

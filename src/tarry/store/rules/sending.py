@@ -41,7 +41,10 @@ def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
         return _accept(tx, row, send)
     if send.keep is None or (row is not None and row.is_retained(tx.now)):
         was_claimed = send.hook_id or (row is not None and row.hook_id)
-        raise HookNotFoundError(send.token, "ended" if was_claimed else "unknown")
+        refusal = HookNotFoundError(send.token, "ended" if was_claimed else "unknown")
+        if send.wait is not None:
+            refusal.waits_until = send.wait.deadline(tx.now)
+        raise refusal
     row = row or TokenRow(send.token)
     if earlier is None:
         limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))

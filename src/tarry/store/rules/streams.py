@@ -27,7 +27,7 @@ def write(tx: Tx, write: WriteStream) -> None:
     if write.repeated and tx.get(ChunkRow, receipt):
         return
     # A step that closed the stream and was then cut off runs again, and must not fail for that.
-    closed_it = _step_of(stream.recent_writes) == _step_of(write.write_id)
+    closed_it = _step_of(stream.last_write) == _step_of(write.write_id)
     if stream.closed and (closed_it or not write.values):
         return
     if stream.closed or run.ended_at is not None:
@@ -39,6 +39,6 @@ def write(tx: Tx, write: WriteStream) -> None:
     tx.add(receipt, ChunkRow(*receipt, b""))
     stream.length += len(write.values)
     stream.closed = int(write.close)
-    stream.recent_writes = write.write_id
+    stream.last_write = write.write_id
     tx.add(key, stream)
     tx.ring(channels.stream(run.id))

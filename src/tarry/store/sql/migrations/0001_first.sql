@@ -132,7 +132,7 @@ CREATE TABLE tarry.streams (
     name TEXT COLLATE "C" NOT NULL,
     length BIGINT NOT NULL,
     closed BIGINT NOT NULL,
-    recent_writes TEXT NOT NULL,
+    last_write TEXT NOT NULL,
     PRIMARY KEY (run_id, name)
 ) WITHOUT ROWID;
 
