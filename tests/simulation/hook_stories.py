@@ -27,7 +27,7 @@ async def inbox(stage):
     await stage.insist(Note("end").resume, stage.token, "end", wait=60)
     seen, accepted = await stage.outcome(run), stage.accepted_texts()
     stage.expect(set(relayed) <= set(accepted), "a workflow's resumes arrive", accepted)
-    stage.expect(seen == accepted[:-1], "the body gets each payload once, in order", seen, accepted)
+    stage.expect(seen == accepted, "the body gets each payload once, in order", seen, accepted)
 
 
 async def contention(stage):

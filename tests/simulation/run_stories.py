@@ -111,7 +111,7 @@ async def retrying(stage):
     await asyncio.gather(revive(), stage.each(3, lambda n: stage.send(f"note {n}", wait=60), 0.6))
     await stage.insist(Note("end").resume, stage.token, "end", wait=60)
     seen, accepted = await stage.outcome(run), stage.accepted_texts()
-    stage.expect(seen == accepted[:-1], "a retry loses no payload", seen, accepted)
+    stage.expect(seen == accepted, "a retry loses no payload", seen, accepted)
     first_log, second_log = (stage.ledger.logs[run.run_id, number] for number in (0, 1))
     done = next(event for event in first_log if isinstance(event, events.StepCompleted))
     stage.expect(done in second_log, "a retry keeps what came before the failure", run)

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 
 import tarry
 from tarry.codec.typed import codec_for
@@ -84,9 +85,13 @@ class Stage:
         return self.ledger.accepted.get((self.token, codec_for(Note).encode(Note(text), "")), [])
 
     def accepted_texts(self):
-        """In the order that the store accepted them."""
+        """In the order that the store accepted them, up to "end".
+
+        A send that its caller gave up on may still land after that.
+        """
         payloads = [payload for token, payload in self.ledger.accepted if token == self.token]
-        return [codec_for(Note).decode(payload, "").text for payload in payloads]
+        texts = (codec_for(Note).decode(payload, "").text for payload in payloads)
+        return list(takewhile("end".__ne__, texts))
 
     async def each(self, count, act, within=1.0):
         """Does `act(0)`, `act(1)` and so on side by side, each beginning at a random time."""
