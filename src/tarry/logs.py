@@ -67,7 +67,10 @@ def log_events(committed: Iterable[tuple[str, str, list[events.AnyEvent]]]) -> N
     for run_id, workflow, batch in committed:
         for event in batch:
             # A conflict's level depends on what the body does next, so its run logs it.
-            if (verbose or _is_notable(event)) and type(event) is not events.HookConflict:
+            kind = type(event)
+            if (verbose and kind is not events.HookConflict) or (
+                kind in _MAY_WARN and _warns(event)
+            ):
                 log_event(logger or get_logger(), run_id, workflow, event)
         if batch[0].seq < limits.LOG_EVENTS_WARNING <= batch[-1].seq + 1:
             advice = "start a fresh log with tarry.continue_as_new()"
@@ -80,10 +83,10 @@ _MAY_WARN = frozenset(
 )
 
 
-def _is_notable(event: events.AnyEvent) -> bool:
-    return type(event) in _MAY_WARN and bool(
-        getattr(event, "failure", None) or getattr(event, "untaken", 0) or _was_skipped(event)
-    )
+def _warns(event: events.AnyEvent) -> bool:
+    if type(event) is events.HookReceived:
+        return event.skipped
+    return bool(getattr(event, "untaken", 0) or getattr(event, "failure", None))
 
 
 def _was_skipped(event: events.AnyEvent) -> bool:

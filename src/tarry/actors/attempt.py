@@ -33,7 +33,7 @@ class StepInterruptedError(TarryError):
 class Attempt:
     __slots__ = (
         *("_begun", "_finished", "_gate", "_host", "_stop", "key", "outcome", "step", "task"),
-        "used",
+        *("_scope", "used"),
     )
 
     def __init__(
@@ -56,7 +56,7 @@ class Attempt:
         self.outcome: Outcome | None = None
 
     def launch(self, arguments: bytes, scope: StepScope) -> None:
-        host = self._host
+        host, self._scope = self._host, scope
         self.task = host.loop.create_task(self._run(arguments, scope), context=host.context.copy())
         host.attempts[self] = None
 
@@ -67,6 +67,12 @@ class Attempt:
                 self._finish(self._stopped(why))
             elif self._begun:
                 self.task.cancel()
+
+    def disown(self) -> None:
+        """It runs on, but may write to no stream, even if its run comes back to this worker."""
+        self._scope.worker_id = ""
+        for writer in self._scope.writers.values():
+            writer.disown()
 
     def free_slot(self) -> None:
         if self._gate is not None:

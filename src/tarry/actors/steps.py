@@ -70,6 +70,8 @@ class Steps:
         for attempt in earlier.values():
             if attempt.task is None:
                 attempt.free_slot()
+            else:
+                attempt.disown()
 
     def _on_finished(self, attempt: Attempt) -> None:
         if self.attempts.get(attempt.key) is attempt:
@@ -157,6 +159,8 @@ class Steps:
         self._ready, self._reserved, self._delayed = {}, [], []
         self.finished.clear()
         for attempt in attempts.values():
+            if attempt.task is not None:
+                attempt.disown()
             if attempt.task is None or attempt.step.cancellable:
                 attempt.stop(Stop.CANCELLED)
         if for_good:

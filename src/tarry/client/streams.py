@@ -53,6 +53,12 @@ class _Buffer:
         self._size = 0
         self._closing = self._closed = False
         self._sending: asyncio.Task[None] | None = None
+        self._request: WriteStream | None = None
+
+    def disown(self) -> None:
+        self._writer = (self._writer[0], "")
+        if self._request is not None:  # it may yet be repeated
+            self._request.writer = self._writer
 
     # A plain `def` step calls these from a loop of its own, which ends before the sending does.
 
@@ -96,7 +102,7 @@ class _Buffer:
         store = self._client.store
         while self._values or self._closing:
             write_id = f"{self._step_id} {ids.new_id(store.clock.now())}"
-            request = WriteStream(
+            request = self._request = WriteStream(
                 *self._target, write_id, self._values, self._closing, self._writer
             )
             self._values, self._size, self._closing = [], 0, False
