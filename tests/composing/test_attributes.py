@@ -2,8 +2,9 @@ import pytest
 
 import tarry
 from tarry.store import listing
-from tests.support.composing import MISHAPS, Note, failure, listed, see_through
-from tests.support.waiting import result, types, until_logged
+from tarry.store.requests import Reap
+from tests.support.composing import MISHAPS, Latch, Note, failure, listed, see_through
+from tests.support.waiting import result, types, until, until_logged
 
 
 async def test_a_body_and_its_steps_set_and_remove_attributes(wf, worker):
@@ -44,6 +45,37 @@ async def test_each_write_is_made_once_and_the_index_follows(wf, store, worker, 
         await see_through(mishap, worker, run)
         assert await types(run, "attributes") == ["attributes_set"] * 3
         assert [len(await listed(attributes={"phase": phase})) for phase in "ab"] == [1, 0]
+
+
+async def test_a_step_on_a_replaced_worker_cannot_overwrite_attributes(wf, worker):
+    latch, outcomes = Latch(), []
+
+    @wf.step
+    async def pay() -> None:
+        if tarry.get_step_metadata().attempt == 1:
+            await latch.hold()
+            try:
+                outcomes.append(await tarry.set_attributes(phase="stale"))
+            except tarry.EntityConflictError as error:
+                outcomes.append(error)
+
+    @wf.workflow
+    async def flow() -> None:
+        await pay()
+        await tarry.set_attributes(phase="paid")
+        await Note.wait("t")
+
+    async with worker() as stale:
+        run = await tarry.start(flow)
+        await latch.reached()
+        stale.host.draining = True  # so that it does not take the run back
+        async with worker() as fresh:
+            await fresh.store.call(Reap(stale.store.id, gone=True))
+            await until_logged(run, "hook_created")
+            latch.open()
+            await until(lambda: outcomes)
+            assert await run.attributes() == {"phase": "paid"}
+    assert "another worker" in str(outcomes[0])
 
 
 async def test_past_a_limit_the_body_gets_an_error_and_nothing_is_written(wf, worker):

@@ -5,6 +5,7 @@ import pytest
 import tarry
 from tarry.commands import Cancel
 from tarry.store.requests import Flush
+from tarry.testing import Environment
 from tests.support.composing import (
     MISHAPS,
     Latch,
@@ -12,6 +13,7 @@ from tests.support.composing import (
     cancellation,
     disturb,
     failure,
+    listed,
     see_through,
 )
 from tests.support.waiting import result, types, until, until_logged
@@ -206,6 +208,62 @@ async def test_a_cancel_starts_no_queued_step_and_no_further_attempt(wf, worker,
         latch.open()
         await cancellation(run)
     assert done == ["flaky", "running", "clean-up"]
+
+
+async def test_a_task_starts_no_child_once_the_run_is_cancelled(wf, worker, do, done, latch):
+    @wf.workflow
+    async def ship() -> None: ...
+
+    async def line():
+        await do("charge", held=True)
+        await tarry.start(ship)
+
+    @wf.workflow
+    async def order() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(line())
+        finally:
+            await do("refund")
+
+    async with worker():
+        run = await tarry.start(order)
+        await latch.reached()
+        await run.cancel()
+        await until_logged(run, "cancel_requested")
+        latch.open()
+        await cancellation(run)
+        assert await listed(workflow=ship) == []
+    assert done == ["charge", "refund"]
+
+
+@pytest.mark.parametrize("shielded", [False, True])
+async def test_a_cancel_ends_the_retries_of_a_step_that_timed_out_unless_it_is_shielded(
+    wf, do, done, shielded
+):
+    @wf.step(backoff="1h")
+    async def charge() -> None:
+        if tarry.get_step_metadata().attempt == 1:
+            raise OSError
+        done.append("charge")
+
+    @wf.workflow
+    async def order() -> None:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(1):
+                await (asyncio.shield(charge()) if shielded else charge())
+        try:
+            await Note.wait("t")
+        finally:
+            await do("refund")
+            await tarry.sleep("1 day")
+
+    async with Environment(wf) as env:
+        run = await tarry.start(order)
+        await env.advance(2)
+        await run.cancel()
+        await cancellation(run)
+    assert done == (["refund", "charge"] if shielded else ["refund"])
 
 
 async def test_a_step_that_a_crash_cut_off_is_not_run_again_for_a_cancelled_run(

@@ -1,11 +1,14 @@
 import asyncio
+from functools import partial
 
 import pytest
 
 import tarry
+from tarry.clock import SECOND
 from tarry.events import decode_events
 from tarry.store.requests import Retry
-from tests.support.composing import Latch, Note, cancellation, disturb, failure, listed
+from tarry.testing.virtual_clock import VirtualClock
+from tests.support.composing import Latch, Note, cancellation, disturb, failure, listed, on_clock
 from tests.support.waiting import result, types, until_logged
 
 
@@ -455,6 +458,58 @@ async def test_a_diverged_run_goes_on_after_a_rollback_with_its_payloads(worker)
         await run.retry()
         assert await result(run) == ["good", "kept"]
     assert len(ids) == 1
+
+
+def waiting_an_hour_on(token):
+    async def body(do):
+        try:
+            async with asyncio.timeout(3600):
+                return (await Note.wait(token)).text
+        except TimeoutError:
+            return "timed out"
+
+    return deploy(body, [])
+
+
+async def test_a_cancel_that_a_diverged_run_could_not_act_on_holds_after_a_retry(worker):
+    good, flow = waiting_an_hour_on("t")
+    async with worker(good):
+        run = await tarry.start(flow)
+        await until_logged(run, "hook_created")
+    async with worker(waiting_an_hour_on("bad")[0]) as bad:
+        await run.cancel(reason="before the rollback")
+        assert (await failure(run)).error_code == "REPLAY_DIVERGENCE"
+        await bad.supervisor.stop()
+        await run.retry()
+        await Note("too late").resume("t")
+    async with worker(good):
+        assert (await cancellation(run)).reason == "before the rollback"
+
+
+@pytest.mark.parametrize(
+    ("made", "accepted", "expected"),
+    [(3599, 3599, "payload"), (3601, 3601, "timed out"), (3599, 3601, "timed out")],
+    ids=["in time", "late", "made in time and delivered late"],
+)
+async def test_a_payload_and_a_timer_keep_their_order_through_a_divergence(
+    worker, made, accepted, expected
+):
+    clock = VirtualClock(begin := 10**6 * SECOND)
+    good, flow = waiting_an_hour_on("t")
+    async with on_clock(clock, partial(worker, good)) as first:
+        run = await tarry.start(flow)
+        await until_logged(run, "hook_created")
+        await first.supervisor.stop()
+        clock.move_to(begin + made * SECOND)
+        message = await Note("payload").message("t")
+        clock.move_to(begin + accepted * SECOND)
+        await tarry.deliver(message)
+    clock.move_to(begin + 7200 * SECOND)
+    async with on_clock(clock, partial(worker, waiting_an_hour_on("bad")[0])):
+        assert (await failure(run)).error_code == "REPLAY_DIVERGENCE"
+    async with on_clock(clock, partial(worker, good)):
+        await run.retry()
+        assert await result(run) == expected
 
 
 async def test_a_mended_body_does_not_reuse_the_step_id_of_the_compensation(worker):

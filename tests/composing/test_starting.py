@@ -61,6 +61,18 @@ async def test_a_key_refuses_other_arguments_but_not_another_spelling(wf, store,
         assert len(await listed()) == 1
 
 
+async def test_a_key_takes_the_same_call_after_a_default_is_added(store, echo):
+    @tarry.Workflows().workflow(name=echo.name)
+    async def newer(text: str = "hello", loud: bool = False) -> None: ...
+
+    keyed = newer.with_options(key="k")
+    async with tarry.connect(store):
+        run = await tarry.start(echo.with_options(key="k"), "hi")
+        assert await tarry.start(keyed, "hi") == run
+        with pytest.raises(tarry.EntityConflictError, match=run.run_id):
+            await tarry.start(keyed, "hi", loud=True)
+
+
 async def test_keys_are_per_namespace(store, echo):
     twin = tarry.Workflows(namespace="billing").workflow(echo.function)
     async with tarry.connect(store):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tarry
 from tarry.codec import wire
-from tests.hooks.support import Note, life, started
+from tests.hooks.support import Note, life, outcome, started
 from tests.support.waiting import result, until_logged
 
 MESSAGE = tarry.ResumeMessage("a", "run.0.0", "id", 1, "shape", wire.encode({"text": "x"})[0])
@@ -35,6 +35,17 @@ async def test_making_a_message_writes_nothing_and_delivering_it_resumes(worker,
         assert (await until_logged(run, "hook_received"))[0].resume_id == message.resume_id
         with pytest.raises(tarry.HookNotFoundError):
             await Note().message("a")
+
+
+async def test_a_body_cannot_make_a_message_even_for_a_hook_that_it_holds(wf, worker, collect):
+    @wf.workflow
+    async def flow() -> None:
+        hook = await Note().resume("a")
+        await Note().message(hook, "id")
+
+    async with worker():
+        await started(collect, "a", 2)
+        assert isinstance(await outcome(await tarry.start(flow)), tarry.NondeterminismError)
 
 
 async def test_a_message_never_reaches_a_later_owner_of_the_token(wf, worker, collect):

@@ -71,6 +71,21 @@ async def test_otherwise_the_run_records_a_skip_warns_once_and_waits_on(wf, work
     assert len(warned("payload_skipped")) == 2
 
 
+async def test_an_asker_is_told_that_its_payload_was_skipped(wf, worker):
+    @wf.workflow
+    async def flow() -> None:
+        hook = Positive.wait("a")
+        async for amount in hook:
+            hook.reply(amount, amount.cents)
+
+    async with worker():
+        await started(flow)
+        for _ in range(2):
+            with pytest.raises(tarry.TypeValidationError, match="skipped"):
+                await Amount(-1).ask("a", timeout=20, resume_id="id")
+        assert await Amount(1).ask("a", timeout=20) == 1
+
+
 async def test_replay_obeys_a_skip_though_the_payload_now_fits(worker):
     strict, lenient = tarry.Workflows(), tarry.Workflows()
     charge, _ = charging(strict, Positive), charging(lenient, Amount)

@@ -154,6 +154,20 @@ async def test_a_workflow_posts_exactly_once(wf, worker, collect):
         assert len(await run_ids()) == 2
 
 
+async def test_a_run_that_a_workflows_post_started_outlives_the_senders_cancel(wf, worker, collect):
+    @wf.workflow
+    async def sender() -> None:
+        await Note("x").post("a", start=collect.bind("a", 2))
+        await Note.wait("never")
+
+    async with worker():
+        run = await started(sender)
+        await run.cancel()
+        await until_logged(run, "run_cancelled")
+        shared = await Note("y").resume("a", wait=20)
+        assert await result(tarry.get_run(shared.run_id)) == ["x", "y"]
+
+
 async def test_one_id_held_for_two_tokens_reaches_both_and_is_freed_with_the_run(wf, worker):
     @wf.workflow
     async def both() -> list[str]:

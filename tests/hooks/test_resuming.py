@@ -79,6 +79,48 @@ async def test_wait_holds_a_resume_until_the_hook_is_there(worker, store, collec
             assert await result(run) == ["x", "y", "z"]
 
 
+async def test_a_workflows_wait_is_not_used_up_while_no_worker_is_up(
+    wf, worker, collect, skip_time
+):
+    @wf.workflow
+    async def sender() -> None:
+        await tarry.sleep("1h")
+        await Note("x").resume("a", wait="1h")
+
+    async with worker():
+        run = await tarry.start(sender)
+        await until_logged(run, "wait_created")
+    skip_time("1 day")
+    async with worker():
+        await until_logged(run, "resume_sent")
+        receiver = await tarry.start(collect, "a")
+        assert (await result(run), await result(receiver)) == (None, ["x"])
+
+
+async def test_shortening_a_workflows_wait_does_not_diverge_a_run_that_waited_longer(
+    wf, worker, collect
+):
+    def deploy(wait):
+        app = tarry.Workflows()
+
+        @app.workflow
+        async def sender() -> str:
+            await Note().resume("a", wait=wait)
+            return (await Note.wait("go")).text
+
+        return app, sender
+
+    app, sender = deploy("1h")
+    async with worker([wf, app]):
+        run = await tarry.start(sender)
+        await until_logged(run, "resume_sent", 2)
+        await tarry.start(collect, "a")
+        await until_logged(run, "hook_created")
+    async with worker(deploy("1ms")[0]):
+        await Note("done").resume("go")
+        assert await result(run) == "done"
+
+
 async def test_one_id_sent_every_way_at_once_arrives_once(worker, store, collect):
     async def send(message):
         async with tarry.connect(store):
