@@ -155,6 +155,7 @@ class HookReceived(HookLifeEvent, tag="hook_received"):
     asks: bool = False
     fits: bool | None = None  # False: skipped. None: logged where the hook's type was not at hand
     trace: str | None = None
+    accepted_at: int | None = None  # of one that the store logged, for retry() to put back
 
     @property
     def skipped(self) -> bool:

@@ -200,7 +200,7 @@ class RunActor:
         if machine is None:
             return self._retake()
         self._poked = False
-        if not machine.started_at:
+        if not machine.started:
             machine.record(events.RunStarted(0, self.host.clock.now()))
         if self._cancel is not None:
             machine.admit(self._cancel)

@@ -29,7 +29,7 @@ def _on_run_created(machine: "Machine", event: events.RunCreated) -> None:
 
 
 def _on_run_started(machine: "Machine", event: events.RunStarted) -> None:
-    machine.started_at = machine.now
+    machine.started, machine.started_at = True, machine.now
     # Never on replay: a run that began must not fail for what a later deploy added elsewhere.
     if machine.position > machine.stored and (problem := machine.workflow.find_nondeterminism()):
         machine.end_with(endings.failed(NondeterminismError(problem)))

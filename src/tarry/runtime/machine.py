@@ -35,7 +35,7 @@ class Machine:
         *("main", "owed", "running_steps", "_secret", "stored", "timers", "buffered"),
         *("buffered_bytes", "cancel", "changed_steps", "created", "finished", "frozen", "hooks"),
         *("loop", "new_conflicts", "now", "operations", "patches", "position", "run_id"),
-        *("started_at", "unwritten", "workflow"),
+        *("started", "started_at", "unwritten", "workflow"),
     )
 
     def __init__(
@@ -59,6 +59,7 @@ class Machine:
         self.patches = dict.fromkeys(patches, True)
         self.position = 0  # events applied
         self.now = 0
+        self.started = False
         self.started_at = 0
         self.created: events.RunCreated
         self.loop: Loop

@@ -64,6 +64,7 @@ def take_payloads(tx: Tx, run: RunRow, wanted: Callable[[str], bool]) -> list[Ho
     for row in tx.get_all(MailRow, keys):
         event = decode_event(row.event)
         if isinstance(event, HookReceived) and wanted(event.hook_id):
+            event.accepted_at = row.accepted_at
             taken.append(event)
             tx.delete(MailRow, (run.id, row.seq))
             run.mail_bytes -= len(row.event)

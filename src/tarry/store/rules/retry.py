@@ -137,7 +137,7 @@ def retry(tx: Tx, retry: Retry) -> None:
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.set_extras(refused_by=[], hangs=0)
     for payload in late:  # by way of the inbox, so that a timer which was due first fires first
-        inbox.put(tx, run, payload, payload.time)
+        inbox.put(tx, run, payload, payload.accepted_at)
     cancel = run.extras().cancel  # acknowledged, though the run diverged before it could act on it
     if cancel is not None and not any(isinstance(e, events.CancelRequested) for e in old):
         inbox.put(tx, run, cancel)
