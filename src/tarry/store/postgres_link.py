@@ -12,6 +12,7 @@ from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
 from tarry.store.postgres_url import Address
 
 T = TypeVar("T")
+_READ_BYTES = 8192
 if TYPE_CHECKING:
     Connection = asyncpg.Connection[Any]
 else:
@@ -53,13 +54,16 @@ class Link:
             self.address.dsn,
             timeout=self.address.connect_seconds,
             command_timeout=2 * PATIENCE_SECONDS,
-            statement_cache_size=0 if self.pooled else 512,
+            statement_cache_size=0 if self.pooled else 256,
             max_cached_statement_lifetime=0,
         )
         self._connection = connection
         # In any other, one token that it cannot spell would fail all who share its commit.
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"{self.address.name} is encoded as {encoding}; tarry needs UTF8.")
+        # asyncio allocates 256 KiB for each read and then shrinks it, which fragments the heap.
+        with suppress(AttributeError):  # uvloop reads into one buffer
+            connection._transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
         if self.pooled:
             return connection
         # A pooler makes up the process id. The simple protocol prepares nothing on its server.

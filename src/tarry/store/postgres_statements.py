@@ -106,7 +106,7 @@ def loading(table: type[Row], columns: tuple[str, ...], many: bool, in_order: bo
     return f"{text} ORDER BY {key} FOR UPDATE OF t{'' if in_order else ' NOWAIT'}"
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _writing(forms: tuple[_Form, ...]) -> str:
     parts, first = [], 1
     for verb, table, columns, many in forms:
