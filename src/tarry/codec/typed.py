@@ -102,7 +102,12 @@ class Codec:
 
 def _equals_plain_values(kind: Any) -> bool:
     """Whether `==` would overlook the loss of this class."""
-    return not isinstance(kind, type) or issubclass(kind, _PLAIN_BASES)
+    return not isinstance(kind, type) or _has_plain_base(kind)
+
+
+@lru_cache(maxsize=1024)
+def _has_plain_base(kind: type) -> bool:
+    return issubclass(kind, _PLAIN_BASES)
 
 
 def _same_classes(erased: list[Any], restored: list[Any]) -> bool:

@@ -71,7 +71,7 @@ _AS_TEXT: dict[type, _Text] = {
 }
 _FROM_TEXT = {code: read for code, _, read in _AS_TEXT.values()}
 _NATIVE = frozenset({type(None), bool, float, bytes})
-_NATIVE_IF_SMALL = _NATIVE | {int}
+_USUALLY_NATIVE = _NATIVE | {int, str}
 _JUST_STR = frozenset({str})
 
 
@@ -92,7 +92,7 @@ class _Flattener:
         self.nodes = 0
 
     def flatten(self, value: Any, depth: int) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if kind is str:
             return _checked_text(value)
         if kind in _NATIVE or (kind is int and -(2**63) <= value < 2**64):
@@ -108,7 +108,7 @@ class _Flattener:
                 f"the limit is {limits.VALUE_DEPTH}."
             )
         if kind is dict:
-            return self._mapping(value, depth + 1, "[{!r:.40}]")
+            return self._mapping(value, depth + 1)
         if kind is list:
             return self._items(value, depth + 1)
         if kind is tuple:
@@ -120,20 +120,28 @@ class _Flattener:
             data = self.flatten(known.serialize(value), depth + 1)
             return Ext(_CUSTOM, pack([known.class_id, data]))
         self.erased.append(kind)
-        return self._erase(value, depth)
+        if (declared := _declared_fields(kind)) is None:
+            return self._erase(value, depth)
+        return self._model(value, declared, depth)
+
+    def _model(self, model: Any, declared: tuple[str, ...], depth: int) -> Any:
+        if declared == ("root",) and model.__pydantic_root_model__:
+            return self.flatten(model.root, depth + 1)
+        if model.__pydantic_private__:
+            self.erased.append(model.__pydantic_private__)
+        fields = model.__dict__
+        if len(fields) != len(declared):  # cached properties live there too
+            fields = {name: fields[name] for name in declared if name in fields}
+        if model.__pydantic_extra__:
+            return self._mapping(fields | model.__pydantic_extra__, depth + 1)
+        return self._fields(fields, depth + 1)
 
     def _erase(self, value: Any, depth: int) -> Any:
         """The contents of a value whose class only an annotation can bring back."""
-        if hasattr(value, "__pydantic_fields_set__"):
-            if value.__pydantic_root_model__:
-                return self.flatten(value.root, depth + 1)
-            if value.__pydantic_private__:
-                self.erased.append(value.__pydantic_private__)
-            return self._mapping(_model_fields(value), depth + 1, ".{}")
         kind: type = type(value)
         if hasattr(kind, "__dataclass_fields__"):
             fields = {name: getattr(value, name) for name in _field_names(kind)}
-            return self._mapping(fields, depth + 1, ".{}")
+            return self._fields(fields, depth + 1)
         if isinstance(value, enum.Enum):
             return self.flatten(value.value, depth + 1)
         for base, plain in ((dict, dict), (tuple, tuple), (deque, list)):
@@ -148,39 +156,35 @@ class _Flattener:
         )
 
     def _items(self, items: Any, depth: int) -> list[Any]:
-        self._count(len(items))
-        flat, native = list(items), self._native
-        for place, item in enumerate(flat):
-            kind = type(item)
-            if not (item.isascii() if kind is str else kind in native):
-                try:
-                    flat[place] = self.flatten(item, depth)
-                except _Unstorable as error:
-                    error.path = f"[{place}]{error.path}"
-                    raise
-        return flat
+        flat = list(items)
+        return self._flatten_each(flat, enumerate(flat), depth, "[{}]")  # type: ignore[no-any-return]
 
-    def _count(self, nodes: int) -> None:
-        # Shared references can spell a value far larger than the memory that it takes.
-        self.nodes += nodes
-        if self.nodes > limits.VALUE_BYTES:
-            raise _too_large(self.nodes)
+    def _fields(self, fields: dict[str, Any], depth: int) -> Any:
+        if self._native.issuperset(map(type, fields.values())):
+            return fields
+        return self._flatten_each(fields.copy(), fields.items(), depth, ".{}")
 
-    def _mapping(self, mapping: dict[Any, Any], depth: int, step: str) -> Any:
-        self._count(len(mapping))
-        flat, native = mapping.copy(), self._native
-        for key, item in mapping.items():
-            kind = type(item)
-            if not (item.isascii() if kind is str else kind in native):
-                try:
-                    flat[key] = self.flatten(item, depth)
-                except _Unstorable as error:
-                    error.path = step.format(key) + error.path
-                    raise
+    def _mapping(self, mapping: dict[Any, Any], depth: int) -> Any:
+        flat = self._flatten_each(mapping.copy(), mapping.items(), depth, "[{!r:.40}]")
         if _JUST_STR.issuperset(map(type, flat)):
             _checked_text("".join(flat))
             return flat
         return Ext(_PAIRS, pack(list(zip(self._items(flat, depth), flat.values(), strict=True))))
+
+    def _flatten_each(self, flat: Any, items: Iterable[Any], depth: int, step: str) -> Any:
+        # Shared references can spell a value far larger than the memory that it takes.
+        self.nodes += len(flat)
+        if self.nodes > limits.VALUE_BYTES:
+            raise _too_large(self.nodes)
+        native = self._native
+        for place, item in items:
+            if type(item) not in native:
+                try:
+                    flat[place] = self.flatten(item, depth)
+                except _Unstorable as error:
+                    error.path = step.format(place) + error.path
+                    raise
+        return flat
 
 
 @lru_cache(maxsize=1024)
@@ -188,12 +192,10 @@ def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _model_fields(model: Any) -> dict[str, Any]:
-    fields: dict[str, Any] = model.__dict__
-    declared = type(model).__pydantic_fields__
-    if len(fields) != len(declared):  # cached properties live there too
-        fields = {name: fields[name] for name in declared if name in fields}
-    return fields | model.__pydantic_extra__ if model.__pydantic_extra__ else fields
+@lru_cache(maxsize=1024)
+def _declared_fields(kind: Any) -> tuple[str, ...] | None:
+    """Of a pydantic model."""
+    return tuple(kind.__pydantic_fields__) if hasattr(kind, "__pydantic_root_model__") else None
 
 
 def _checked_text(text: str) -> str:
@@ -222,9 +224,9 @@ def encode(value: Any, what: str = "value") -> tuple[bytes, list[Any]]:
     """The value's bytes, and the classes in it that those bytes do not name."""
     try:
         try:
-            flattener = _Flattener(_NATIVE_IF_SMALL)
+            flattener = _Flattener(_USUALLY_NATIVE)
             data = pack(flattener.flatten(value, 0))
-        except OverflowError:  # an integer past 64 bits is rare enough to be worth a second walk
+        except (OverflowError, UnicodeError):  # huge integers and bad text are worth a second walk
             flattener = _Flattener(_NATIVE)
             data = pack(flattener.flatten(value, 0))
         return check_size(data), flattener.erased

@@ -84,12 +84,12 @@ def _is_refusal(event: AnyEvent) -> bool:
     return isinstance(event, events.CallMade) and event.failure is not None
 
 
-def _take_late_payloads(kept: list[AnyEvent], old: list[AnyEvent]) -> list[AnyEvent]:
+def _take_late_payloads(kept: list[AnyEvent], old: list[AnyEvent]) -> list[events.HookReceived]:
     """Removes the payloads that only the failure moved from the inbox to the log."""
     first = len(old)
     while isinstance(event := old[first - 1], events.HookReceived) and event.fits is None:
         first -= 1
-    late = [event for event in kept if event.seq >= first]
+    late = [e for e in kept if isinstance(e, events.HookReceived) and e.seq >= first]
     del kept[len(kept) - len(late) :]
     return late
 
