@@ -1,6 +1,7 @@
 """Ids. They are unique and carry a time; order always comes from the store."""
 
 import os
+from functools import lru_cache
 from hashlib import blake2b
 
 from ulid import ULID, base32
@@ -8,7 +9,12 @@ from ulid import ULID, base32
 
 def new_id(now: int) -> str:
     # All 80 bits are drawn afresh, since a counter would repeat after a fork.
-    return base32.encode((now // 1000).to_bytes(6) + os.urandom(10))
+    return _timestamp(now // 1000) + base32.encode_randomness(os.urandom(10))
+
+
+@lru_cache(maxsize=1)
+def _timestamp(milliseconds: int) -> str:
+    return base32.encode_timestamp(milliseconds.to_bytes(6))
 
 
 def time_in(resume_id: str) -> int | None:

@@ -1,13 +1,12 @@
 """Finds the workflow or the step that is running now."""
 
-from asyncio import _get_running_loop
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from tarry.errors import ContextError
-from tarry.runtime.loop import Loop
+from tarry.runtime.loop import running
 
 if TYPE_CHECKING:
     from tarry.runtime.machine import Machine
@@ -50,16 +49,14 @@ step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", defaul
 
 
 def machine_or_none() -> "Machine | None":
-    loop = _get_running_loop()
-    return loop.machine if type(loop) is Loop else None
+    return running.machine
 
 
 def machine_for(call: str) -> "Machine":
-    loop = _get_running_loop()
-    if type(loop) is not Loop:
+    if (machine := running.machine) is None:
         where = "a step" if step_scope.get() else "ordinary code"
         raise ContextError(
             f"{call} works only in a running workflow, and this is {where}. "
             "A workflow is run with tarry.start()."
         )
-    return loop.machine
+    return machine

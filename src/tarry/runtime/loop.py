@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import re
 import sys
+import threading
 import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -22,6 +23,13 @@ _ROUNDS_WITHOUT_SUSPENDING = 1_000_000
 _UNWIND_TRIES = 1000
 _IGNORE_UNAWAITED = ("ignore", re.compile("coroutine .* never awaited"), RuntimeWarning, None, 0)
 _set_running_loop: Callable[[Any], None] = asyncio._set_running_loop
+
+
+class _Running(threading.local):
+    machine: "Machine | None" = None
+
+
+running = _Running()  # asyncio's own answer costs a system call
 
 
 class Dropped(BaseException):
@@ -93,6 +101,7 @@ class Loop(asyncio.AbstractEventLoop):
         """Runs until every task waits, or until `stopping` is set."""
         outer, hooks = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
         _set_running_loop(self)
+        running.machine = self.machine
         sys.set_asyncgen_hooks(self._keep_generator, None)
         try:
             if first is not None:
@@ -101,6 +110,7 @@ class Loop(asyncio.AbstractEventLoop):
         finally:
             sys.set_asyncgen_hooks(*hooks)
             _set_running_loop(outer)
+            running.machine = outer.machine if type(outer) is Loop else None
 
     def _drain(self) -> None:
         ready, rounds = self.ready, 0

@@ -101,8 +101,9 @@ def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
 def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int) -> str:
     name = table.table
     values = "VALUES " + ",".join([f"({','.join('?' * len(columns))})"] * count)
+    # OR ROLLBACK spares SQLite a journal for undoing just the one statement.
     if verb == "insert":
-        return f"INSERT INTO {name} {values}"
+        return f"INSERT OR ROLLBACK INTO {name} {values}"
     source = "?{}" if count == 1 else "v.column{}"
     pairs = [f"{column} = {source.format(place)}" for place, column in enumerate(columns, 1)]
     width = table.key_width if verb == "update" else len(columns)
@@ -112,7 +113,7 @@ def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int
         return f"SELECT {name}.* FROM {joined} WHERE {match}"
     if verb == "update":
         given = "" if count == 1 else f"FROM ({values}) AS v"
-        return f"UPDATE {name} SET {', '.join(pairs[width:])} {given} WHERE {match}"
+        return f"UPDATE OR ROLLBACK {name} SET {', '.join(pairs[width:])} {given} WHERE {match}"
     if count > 1:
         # Without a cast on each, older SQLite uses the index only up to the first integer column.
         hints = get_type_hints(table)

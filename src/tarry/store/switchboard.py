@@ -15,6 +15,8 @@ class Switchboard:
     def __init__(self, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
         self._listeners: dict[str, dict[Listener, None]] = {}
+        self._polled: dict[Watch, None] = {}
+        self._poll: asyncio.TimerHandle | None = None
         self.closed = False
 
     @property
@@ -38,8 +40,24 @@ class Switchboard:
     def watch(self, *channels: str) -> "Watch":
         return Watch(self, channels)
 
+    def poll_soon(self, watch: "Watch") -> None:
+        """One timer serves all who wait, as most are rung long before it fires."""
+        self._polled[watch] = None
+        if self._poll is None:
+            self._poll = asyncio.get_running_loop().call_later(self.poll_seconds, self._poll_all)
+
+    def stop_polling(self, watch: "Watch") -> None:
+        self._polled.pop(watch, None)
+
+    def _poll_all(self) -> None:
+        watches, self._polled, self._poll = self._polled, {}, None
+        for watch in watches:
+            watch.hear()
+
     def close(self) -> None:
         self.closed = True
+        if self._poll is not None:
+            self._poll.cancel()
         for channel in list(self._listeners):
             self.notify(channel, "")
 
@@ -56,18 +74,18 @@ class Watch:
 
     def __enter__(self) -> Self:
         for channel in self._channels:
-            self._switchboard.listen(channel, self._hear)
+            self._switchboard.listen(channel, self.hear)
         return self
 
     def __exit__(self, *error: object) -> None:
         for channel in self._channels:
-            self._switchboard.unlisten(channel, self._hear)
+            self._switchboard.unlisten(channel, self.hear)
 
     def also(self, *channels: str) -> None:
         self._channels += channels
         self.__enter__()
 
-    def _hear(self, detail: str = "", value: Any = None) -> None:
+    def hear(self, detail: str = "", value: Any = None) -> None:
         self._rung = True
         if value is not None:
             self.value = value
@@ -77,15 +95,16 @@ class Watch:
     async def wait(self, at_most: float | None = None) -> None:
         """Until a ring, or until it is time to look again anyway."""
         if not self._rung:
-            loop, seconds = asyncio.get_running_loop(), self._switchboard.poll_seconds
+            loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            poll = loop.call_later(
-                seconds if at_most is None else min(seconds, at_most), self._hear
-            )
+            self._switchboard.poll_soon(self)
+            limit = None if at_most is None else loop.call_later(at_most, self.hear)
             try:
                 await self._waiter
             finally:
-                poll.cancel()
+                self._switchboard.stop_polling(self)
+                if limit is not None:
+                    limit.cancel()
         self._rung = False
         if self._switchboard.closed:
             raise StoreError("The client is closed.")
