@@ -188,17 +188,17 @@ async def add_long_run(store, db, length):
     await db.insert(rows.LogRow, log)
 
 
-async def fill(store, runs=1_000_000, long_run_events=100_000):
+async def fill(store, runs=1_000_000, long_run_events=100_000, mix=MIX):
     """Adds the runs to a store that nothing else is using."""
     async with tarry.connect(store):
         pass
     draw = random.Random(1)
     async with database(store) as db:
-        originals = [await make_original(store, db, *kind[:3]) for kind in MIX]
+        originals = [await make_original(store, db, *kind[:3]) for kind in mix]
         await add_long_run(store, db, long_run_events)
         first_at = time.time_ns() // 1000 - (runs + 60) * APART
         for first in range(0, runs, CHUNK):
-            kinds = draw.choices(range(len(MIX)), [k[3] for k in MIX], k=min(CHUNK, runs - first))
+            kinds = draw.choices(range(len(mix)), [k[3] for k in mix], k=min(CHUNK, runs - first))
             made, records = defaultdict(list), defaultdict(list)
             for number, kind in enumerate(kinds, first):
                 at = first_at + number * APART
