@@ -71,7 +71,9 @@ async def test_one_trace_spans_steps_and_children_and_links_to_the_resume(wf, wo
     rest = [span for span in spans() if span is not resume]
     assert Counter(span.name for span in rest) == {
         **dict.fromkeys(["start parent", "start child", "run parent", "run child"], 1),
-        **{"step work": 3, "inner": 2, "hook_received": 1},
+        "step work": 3,
+        "inner": 2,
+        "hook_received": 1,
     }
     assert len({span.context.trace_id for span in rest}) == 1
     (received,) = [span for span in rest if span.name == "hook_received"]

@@ -57,6 +57,7 @@ def _world_replaced(timeline, ledger, entropy):
         "random._urandom": entropy.randbytes,  # secrets, and the jitter of retries
         "tarry.logs.get_logger": lambda: _Logger(ledger),
         "tarry.actors.watchdog.Watchdog.start": lambda watchdog: None,
+        "tarry.actors.mailbox.READ_AHEAD": entropy.choice((1, 128)),  # 1: every backlog is long
     }
     stack = ExitStack()
     for name, stand_in in stand_ins.items():

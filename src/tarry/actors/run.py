@@ -51,7 +51,7 @@ class RunActor:
         self.hung = False
         self._gone = False
         self._run: RunRow | None = None  # as it was when taken
-        self._mailbox = Mailbox()
+        self._mailbox = Mailbox(host.telemetry)
         self._steps = Steps(host, self)
         self._mail_written = 0
         self._buffered_written = 0
@@ -204,10 +204,7 @@ class RunActor:
             machine.record(events.RunStarted(0, self.host.clock.now()))
         if self._cancel is not None:
             machine.admit(self._cancel)
-        if self.host.telemetry is not None:
-            for accepted_at in self._mailbox.times_accepted():
-                self.host.telemetry.woke(self.host.clock.now() - accepted_at)
-        recorded = self._mailbox.feed(machine, self._steps.finished)
+        recorded = self._mailbox.feed(machine, self._steps.finished, self.host.clock.now())
         if self.hung:
             raise TimeoutError
         now = self.host.clock.now()
@@ -258,6 +255,8 @@ class RunActor:
             machine.buffered_bytes,
             patches,
             _closing(machine) if machine.finished else None,
+            # A command may take payloads out of the inbox, and then what is in hand is stale.
+            bool(decisions) or not mailbox.holds_messages,
         )
 
     def _flushed(
@@ -298,7 +297,7 @@ class RunActor:
         host, steps = self.host, self._steps
         self.busy = False
         self._applied = machine.position
-        if self._poked:
+        if self._poked or (self._mailbox.holds_messages and not steps.attempts):
             return self.poke()
         due = [when for when in (machine.next_deadline(), steps.next_retry()) if when is not None]
         self._set_alarm(min(due, default=None))

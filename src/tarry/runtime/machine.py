@@ -35,7 +35,7 @@ class Machine:
         *("main", "owed", "running_steps", "_secret", "stored", "timers", "buffered"),
         *("buffered_bytes", "cancel", "changed_steps", "created", "finished", "frozen", "hooks"),
         *("loop", "new_conflicts", "now", "operations", "patches", "position", "run_id"),
-        *("started", "started_at", "unwritten", "workflow"),
+        *("open_calls", "started", "started_at", "unwritten", "workflow"),
     )
 
     def __init__(
@@ -80,6 +80,7 @@ class Machine:
         self.issued = 0
         self.log_number = 0
         self.running_steps = 0
+        self.open_calls = 0
         self.finished = False
         self.main: Task | None = None
         self.outcome: events.Ending | events.RunContinued | None = None
@@ -253,12 +254,15 @@ class Machine:
         waiting = StoreCall(op, call, arguments, self.loop.new_future(), self.site())
         self.operations[op] = waiting
         self.owed[op] = commands.MakeCall(op, arguments, call)
+        self.open_calls += 1
         try:
             return await waiting.future  # type: ignore[no-any-return]
         except asyncio.CancelledError:
             if self.cancel is not None:
                 self.owed.pop(op, None)  # it stays an operation, in case the log has it
             raise
+        finally:
+            self.open_calls -= 1
 
     def create_hook(
         self,

@@ -27,9 +27,10 @@ class Message(Struct, gc=False):
 class Inbox(Struct):
     """The front of a run's inbox."""
 
-    messages: list[Message]
+    messages: list[Message] | None  # None if the flush did not ask
     next_seq: int
     complete_at: int | None  # if that is all of it: when that was so
+    has_cancel: bool = False
 
 
 class Taken(Struct):
@@ -75,6 +76,7 @@ class Flush(Request[Flushed | Stale]):
     buffered_bytes: int = 0
     patches: list[str] | None = None
     closing: Closing | None = None
+    wants_mail: bool = True  # False while the actor has the front of the inbox in hand
 
     @property
     def size(self) -> int:

@@ -62,7 +62,7 @@ def flush(tx: Tx, flush: Flush) -> Flushed | Stale:
         _continue(tx, run, closing, closing.ending, flush.facts + decided)
     else:
         runs.end(tx, run, closing.ending, flush.facts + decided, closing.hooks)
-    return Flushed(decided, inbox.front(tx, run))
+    return Flushed(decided, inbox.front(tx, run, wanted=flush.wants_mail))
 
 
 def _answer(tx: Tx, token: str, resume_id: str, value: bytes) -> None:

@@ -38,15 +38,18 @@ def page(run: RunRow, first: int) -> range:
     return range(first, min(run.mail_end, first + max(1, min(fitting, _PAGE_MESSAGES))))
 
 
-def front(tx: Tx, run: RunRow) -> Inbox:
+def front(tx: Tx, run: RunRow, *, wanted: bool = True) -> Inbox:
     if run.mail_taken == run.mail_end:
         return Inbox([], run.mail_end, tx.now)
+    has_cancel = run.packed_extras is not None and run.extras().cancel is not None
+    if not wanted:
+        return Inbox(None, run.mail_taken, None, has_cancel)
     seqs = page(run, run.mail_taken)
     messages = [
         Message(row.seq, row.accepted_at, len(row.event), decode_event(row.event))
         for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs])
     ]
-    return Inbox(messages, seqs.stop, tx.now if seqs.stop == run.mail_end else None)
+    return Inbox(messages, seqs.stop, tx.now if seqs.stop == run.mail_end else None, has_cancel)
 
 
 def drop_logged(tx: Tx, run: RunRow, upto: int, size: int) -> None:

@@ -56,7 +56,7 @@ def _flush(loaded: Loaded, flush: requests.Flush) -> None:
         for token, _ in flush.closing.hooks or ():
             loaded.want(TokenRow, token)
     if run := loaded.peek(RunRow, flush.run_id):
-        if flush.mail_taken < run.mail_end:
+        if flush.wants_mail and flush.mail_taken < run.mail_end:
             _mail(loaded, run, flush.mail_taken)
         if flush.closing is not None and run.packed_extras and run.extras().watched:
             for _, waiter, _ in loaded.want_found(rows.WatcherRow, "run_id", run.id) or ():
