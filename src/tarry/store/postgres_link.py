@@ -27,10 +27,6 @@ class Link:
         self._turn = asyncio.Lock()
         self._failures = 0
 
-    @property
-    def is_connected(self) -> bool:
-        return self._connection is not None and not self._connection.is_closed()
-
     async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         failures = self._failures
         async with self._turn:
