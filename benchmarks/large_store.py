@@ -23,10 +23,10 @@ from click.testing import CliRunner
 from msgspec.structs import astuple
 
 import tarry
-from tarry import events, ids
 from tarry.cli import main as command_line
-from tarry.clock import SECOND
 from tarry.codec import wire
+from tarry.model import events, ids
+from tarry.model.clock import SECOND
 from tarry.store import reading, rows
 from tarry.web import ui
 

@@ -32,7 +32,12 @@ FORKS = multiprocessing.get_context("forkserver")
 # What a worker would import on first use is imported once, which keeps each kill cheap.
 FORKS.set_forkserver_preload(
     [
-        *("tarry", "tarry.store.postgres", "tarry.store.sqlite", "anyio._backends._asyncio"),
+        *(
+            "tarry",
+            "tarry.store.postgres.backend",
+            "tarry.store.sqlite.backend",
+            "anyio._backends._asyncio",
+        ),
         *("psutil", "structlog", "pydantic.type_adapter", "pydantic.main", "pydantic.fields"),
     ]
 )

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tarry import UsageError
-from tarry.clock import END_OF_TIME, SECOND, to_datetime
-from tarry.durations import Rate, Span, length_in_seconds, parse, parse_rate
+from tarry.model.clock import END_OF_TIME, SECOND, to_datetime
+from tarry.model.durations import Rate, Span, length_in_seconds, parse, parse_rate
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 SPELLINGS = {

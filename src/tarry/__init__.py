@@ -29,7 +29,6 @@ from tarry.client.streams import (
 from tarry.client.webhook import Webhook, set_webhook_url, webhook
 from tarry.client.worker import Health, Worker
 from tarry.codec.custom import register_serializable, serializable
-from tarry.durations import Duration
 from tarry.errors import (
     ContextError,
     EntityConflictError,
@@ -52,8 +51,9 @@ from tarry.errors import (
     UsageError,
     WorkflowRunFailedError,
 )
-from tarry.events import Event
-from tarry.events import RunStatus as WorkflowRunStatus
+from tarry.model.durations import Duration
+from tarry.model.events import Event
+from tarry.model.events import RunStatus as WorkflowRunStatus
 from tarry.runtime.api import (
     continue_as_new,
     get_step_metadata,

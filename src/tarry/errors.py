@@ -6,6 +6,11 @@ from typing import Literal
 ErrorCode = Literal["USER_ERROR", "REPLAY_DIVERGENCE"]
 
 
+def missing_extra(feature: str, package: str | None, extra: str) -> str:
+    """The message for an optional package that is not installed."""
+    return f"{feature} needs {package}: install tarry with its extra {extra!r}."
+
+
 class TarryError(Exception):
     """The base of tarry's errors."""
 

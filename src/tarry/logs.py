@@ -8,8 +8,8 @@ from collections.abc import Iterable, MutableMapping
 from functools import cache
 from typing import Any
 
-from tarry import events, limits
-from tarry.ids import short_hash
+from tarry.model import events, limits
+from tarry.model.ids import short_hash
 
 _stdlib = logging.getLogger("tarry")
 _LEVELS: dict[type, int] = {

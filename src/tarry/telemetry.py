@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from hashlib import blake2b
 from typing import Any
 
-from tarry import events
-from tarry.clock import SECOND
-from tarry.commands import Call, Send, Start
-from tarry.ids import short_hash
+from tarry.model import events
+from tarry.model.clock import SECOND
+from tarry.model.commands import Call, Send, Start
+from tarry.model.ids import short_hash
 
 
 def if_set_up() -> "Telemetry | None":

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 import pytest
 
 import tarry
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tarry.runtime.retries import RetryPolicy
 from tests.support.composing import Latch, failure
 from tests.support.waiting import result, types, until, until_logged

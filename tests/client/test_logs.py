@@ -12,7 +12,7 @@ from structlog.testing import LogCapture
 import tarry
 from tarry.actors.intake import Intake
 from tarry.actors.run import RunActor
-from tarry.ids import short_hash
+from tarry.model.ids import short_hash
 from tests.support.http import listening
 from tests.support.waiting import result, types, until, until_logged
 

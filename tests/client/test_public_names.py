@@ -4,7 +4,7 @@ import typing
 from pathlib import Path
 
 import tarry
-from tarry import commands, events
+from tarry.model import commands, events
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
 PUBLIC = """

@@ -8,8 +8,9 @@ import pytest
 from msgspec import msgpack
 
 import tarry
-from tarry.codec.failures import Failure, capture, restore
+from tarry.codec.failures import capture, restore
 from tarry.codec.typed import ANY
+from tarry.model.failure import Failure
 
 
 class Declined(Exception):

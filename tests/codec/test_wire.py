@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.msgpack import Ext
 
-from tarry import LimitError, SerializationError, limits
+from tarry import LimitError, SerializationError
 from tarry.codec import wire
 from tarry.codec.typed import ANY
+from tarry.model import limits
 from tests.codec.samples import PLAIN, exactly
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

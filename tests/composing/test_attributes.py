@@ -1,7 +1,7 @@
 import pytest
 
 import tarry
-from tarry.store import listing
+from tarry.model import bounds
 from tarry.store.requests import Reap
 from tests.support.composing import MISHAPS, Latch, Note, failure, listed, see_through
 from tests.support.waiting import result, types, until, until_logged
@@ -136,7 +136,7 @@ async def test_awkward_text_is_matched_exactly(wf, store):
 
 
 async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, monkeypatch):
-    monkeypatch.setattr(listing, "_PAGE", 3)
+    monkeypatch.setattr(bounds, "LISTING_PAGE_RUNS", 3)
 
     async def body() -> None: ...
 
@@ -181,7 +181,7 @@ async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, m
 
 
 async def test_a_run_that_changes_status_during_a_listing_is_not_lost(wf, store, monkeypatch):
-    monkeypatch.setattr(listing, "_PAGE", 1)
+    monkeypatch.setattr(bounds, "LISTING_PAGE_RUNS", 1)
 
     @wf.workflow
     async def flow() -> None: ...

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import tarry
-from tarry.commands import Cancel
+from tarry.model.commands import Cancel
 from tarry.store.requests import Flush
 from tarry.testing import Environment
 from tests.support.composing import (

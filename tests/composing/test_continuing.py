@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import tarry
-from tarry import limits
+from tarry.model import limits
 from tests.support.composing import MISHAPS, Latch, Note, cancellation, failure, see_through
 from tests.support.waiting import result, types, until, until_logged
 

@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 import tarry
-from tarry.clock import to_datetime, to_micros
+from tarry.model.clock import to_datetime, to_micros
 from tarry.runtime.cron import Schedule
 from tarry.store.requests import Tick
 from tarry.testing import Environment

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 import tarry
-from tarry.clock import SECOND
-from tarry.events import decode_events
+from tarry.model.clock import SECOND
+from tarry.model.events import decode_events
 from tarry.store.requests import Retry
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Latch, Note, cancellation, disturb, failure, listed, on_clock

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import tarry
-from tarry.commands import Start
+from tarry.model.commands import Start
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Note, cancellation, disturb, failure, listed, on_clock, several
 from tests.support.waiting import result, types, until_logged

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import structlog
 
-from tarry import durations
-from tarry.clock import Clock
-from tarry.store.postgres import ServerClock
+from tarry.model import durations
+from tarry.model.clock import Clock
+from tarry.store.postgres.backend import ServerClock
 from tests.hooks.support import Note
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import tarry
-from tarry.actors import mailbox
+from tarry.model import bounds
 from tarry.store import reading
 from tests.support.waiting import result
 
@@ -18,7 +18,7 @@ class Item(tarry.BaseHook):
 
 @pytest.fixture(autouse=True)
 def short_read_ahead(monkeypatch):
-    monkeypatch.setattr(mailbox, "READ_AHEAD", 3)
+    monkeypatch.setattr(bounds, "READ_AHEAD", 3)
 
 
 async def post_all(token, count):

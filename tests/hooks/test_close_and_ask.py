@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 import tarry
-from tarry.commands import DisposeHook, Reply
+from tarry.model.commands import DisposeHook, Reply
 from tests.hooks.support import FAULTS, Note, Tap, carries, life, owner, received, started, texts
 from tests.support.waiting import result, until, until_logged
 

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import tarry
-from tarry.commands import CreateHook
+from tarry.model.commands import CreateHook
 from tarry.runtime import machine
 from tests.hooks.support import Note, Tap, carries, life, outcome, owner, started
 from tests.support.waiting import result, types, until, until_logged

@@ -3,7 +3,7 @@
 import pytest
 
 import tarry
-from tarry import limits
+from tarry.model import limits
 from tests.hooks.support import Note, life, outcome, received, started
 from tests.support.waiting import result, until_logged
 

@@ -3,9 +3,9 @@
 import pytest
 
 import tarry
-from tarry import events
 from tarry.codec import shapes, wire
-from tarry.commands import CreateHook, DisposeHook
+from tarry.model import bounds, events
+from tarry.model.commands import CreateHook, DisposeHook
 from tarry.store import reading, requests
 from tests.hooks.support import Note, life, outcome, owner, started
 from tests.support.waiting import result, until_logged
@@ -114,7 +114,7 @@ async def test_only_what_a_chains_log_lacks_is_written(wf, worker, store, work, 
 async def test_nothing_is_flushed_before_the_whole_log_is_checked(
     wf, worker, store, work, monkeypatch
 ):
-    monkeypatch.setattr(reading, "_PAGE_EVENTS", 8)
+    monkeypatch.setattr(bounds, "LOG_PAGE_EVENTS", 8)
 
     @wf.workflow
     async def flow() -> None:

@@ -7,7 +7,7 @@ import pytest
 from ulid import ULID
 
 import tarry
-from tarry.commands import DisposeHook
+from tarry.model.commands import DisposeHook
 from tarry.store import requests
 from tests.hooks.support import (
     Note,

@@ -8,7 +8,7 @@ import pytest
 
 import tarry
 from tarry.actors import run as run_actor
-from tarry.commands import DisposeHook, Send
+from tarry.model.commands import DisposeHook, Send
 from tarry.store import reading, requests
 from tests.hooks.support import (
     FAULTS,

@@ -5,8 +5,9 @@ from datetime import timedelta
 import pytest
 
 import tarry
+from tarry.model import bounds
 from tarry.operating import runs, timeline
-from tarry.store import listing, reading
+from tarry.store import reading
 from tests.support.waiting import result, until_logged
 
 wf = tarry.Workflows()
@@ -92,7 +93,7 @@ async def test_a_cancelled_timer_is_never_given_as_certain(sqlite_store):
 
 
 async def test_any_page_of_a_long_log_is_exact_and_reads_only_its_part(store, monkeypatch):
-    monkeypatch.setattr(reading, "_PAGE_EVENTS", 300)
+    monkeypatch.setattr(bounds, "LOG_PAGE_EVENTS", 300)
     async with tarry.Worker(wf, store) as worker:
         run = await tarry.start(many, 500)
         await result(run)
@@ -110,7 +111,7 @@ async def test_any_page_of_a_long_log_is_exact_and_reads_only_its_part(store, mo
 
 @pytest.mark.parametrize("page", [1, 3])
 async def test_filters_on_several_indexes_miss_and_repeat_no_run(store, monkeypatch, page):
-    monkeypatch.setattr(listing, "_PAGE", page)
+    monkeypatch.setattr(bounds, "LISTING_PAGE_RUNS", page)
     async with tarry.connect(store):
         made = []
         for n in range(36):

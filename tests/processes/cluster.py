@@ -11,15 +11,16 @@ from typing import NamedTuple
 import psutil
 
 import tarry
-from tarry.store import postgres_statements, sqlite_statements
-from tarry.store.sqlite_file import WriteLock
+from tarry.store.postgres import statements as postgres_statements
+from tarry.store.sqlite import statements as sqlite_statements
+from tarry.store.sqlite.file import WriteLock
 from tests.processes import app
 from tests.support.databases import is_sqlite, path_of
 from tests.support.waiting import until
 
 FORKS = multiprocessing.get_context("forkserver")
 _USED_LATER = ("pydantic.main", "pydantic.type_adapter", "anyio._backends._asyncio", "structlog")
-FORKS.set_forkserver_preload(["pytest", "tarry.store.sqlite", *_USED_LATER, __name__])
+FORKS.set_forkserver_preload(["pytest", "tarry.store.sqlite.backend", *_USED_LATER, __name__])
 # Outlasts any test, so a takeover that is seen owes nothing to the lease.
 LONG_LEASE = 3600
 SHORT_LEASE = 0.3

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 import tarry
-from tarry.commands import Send
+from tarry.model.commands import Send
 from tarry.store.requests import Flush
 from tests.processes import app
 from tests.processes.app import Note

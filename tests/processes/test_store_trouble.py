@@ -14,8 +14,8 @@ import asyncpg
 import pytest
 
 import tarry
-import tarry.store.postgres
-from tarry.commands import Send
+import tarry.store.postgres.backend
+from tarry.model.commands import Send
 from tarry.store import sql
 from tests.processes import app
 from tests.processes.app import Note
@@ -204,7 +204,7 @@ async def test_everything_works_behind_pgbouncer_in_transaction_mode(
         )
 
     await check_load_across(cluster, kill_a_worker, end_the_pools_sessions)
-    names = ("jit", *tarry.store.postgres._SETTINGS)
+    names = ("jit", *tarry.store.postgres.backend._SETTINGS)
     changed_settings = f"SELECT FROM pg_settings WHERE setting <> reset_val AND name IN {names}"
     connection = await asyncpg.connect(pgbouncer, statement_cache_size=0)
     try:

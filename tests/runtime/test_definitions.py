@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import tarry
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tarry.runtime.retries import RetryPolicy
 from tests.support.waiting import result, types, until_logged
 

@@ -17,7 +17,7 @@ import pydantic
 import pytest
 
 import tarry
-from tarry.runtime.determinism import FORBIDDEN, FORBIDDEN_BARE, scan
+from tarry.runtime.lint.determinism import FORBIDDEN, FORBIDDEN_BARE, scan
 from tests.support.waiting import result, types
 
 NEWER_THAN_THIS_PYTHON = () if sys.version_info >= (3, 14) else ("uuid6", "uuid7")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import pytest
 
 import tarry
-from tarry import limits
+from tarry.model import limits
 from tests.codec.samples import ANNOTATED, PLAIN, Line, exactly
 from tests.codec.test_wire import nested
 from tests.support.waiting import result, types

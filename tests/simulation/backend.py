@@ -4,12 +4,13 @@ import asyncio
 import sqlite3
 from functools import cache
 
-from tarry.clock import Clock
 from tarry.errors import StoreError
-from tarry.store import sql, sqlite_statements
+from tarry.model.clock import Clock
+from tarry.store import sql
 from tarry.store.backend import UnavailableError
 from tarry.store.rows import TABLES
-from tarry.store.transaction import Outcome
+from tarry.store.sqlite import statements as sqlite_statements
+from tarry.store.tx.transaction import Outcome
 
 
 @cache

@@ -6,7 +6,7 @@ from contextvars import copy_context
 from functools import partial
 
 import tarry
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tests.simulation import workflows
 from tests.simulation.backend import FaultyBackend
 from tests.simulation.timeline import Process

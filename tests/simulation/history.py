@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from random import Random
 from unittest.mock import patch
 
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tarry.runtime.definitions import by_name
 from tests.simulation import hook_stories, improvising, invariants, run_stories, workflows
 from tests.simulation.backend import empty_database
@@ -57,7 +57,7 @@ def _world_replaced(timeline, ledger, entropy):
         "random._urandom": entropy.randbytes,  # secrets, and the jitter of retries
         "tarry.logs.get_logger": lambda: _Logger(ledger),
         "tarry.actors.watchdog.Watchdog.start": lambda watchdog: None,
-        "tarry.actors.mailbox.READ_AHEAD": entropy.choice((1, 128)),  # 1: every backlog is long
+        "tarry.model.bounds.READ_AHEAD": entropy.choice((1, 128)),  # 1: every backlog is long
     }
     stack = ExitStack()
     for name, stand_in in stand_ins.items():

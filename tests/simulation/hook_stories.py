@@ -4,8 +4,8 @@ import asyncio
 from contextlib import suppress
 
 import tarry
-from tarry import events
-from tarry.clock import SECOND
+from tarry.model import events
+from tarry.model.clock import SECOND
 from tarry.web import webhooks as webhook_app
 from tests.simulation import workflows
 from tests.simulation.workflows import Note

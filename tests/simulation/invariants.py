@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from tarry import events
-from tarry.clock import SECOND
 from tarry.codec import wire
 from tarry.errors import ReplayDivergenceError
+from tarry.model import events
+from tarry.model.clock import SECOND
 from tarry.runtime.machine import Machine
 from tests.simulation import workflows
 

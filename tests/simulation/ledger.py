@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tarry import commands, events
-from tarry.clock import SECOND
+from tarry.model import commands, events
+from tarry.model.clock import SECOND
 from tarry.store import requests
 from tarry.store.rows import LogRow, RunRow, TokenRow, WorkerRow
 from tests.simulation.timeline import BEGINNING

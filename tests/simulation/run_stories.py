@@ -5,8 +5,8 @@ from contextlib import aclosing, suppress
 from functools import partial
 
 import tarry
-from tarry import events
-from tarry.clock import SECOND
+from tarry.model import events
+from tarry.model.clock import SECOND
 from tests.simulation import workflows
 from tests.simulation.cluster import Unanswered
 from tests.simulation.invariants import step_labels

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import tarry
 from tarry.codec.typed import codec_for
-from tarry.events import HookCreated
+from tarry.model.events import HookCreated
 from tests.simulation.cluster import Unanswered
 from tests.simulation.workflows import Note
 

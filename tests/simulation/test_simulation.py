@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from tarry.durations import parse_rate
+from tarry.model.durations import parse_rate
 from tarry.runtime.retries import RetryPolicy
 from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
 from tarry.store.rules import claims, flush, ownership
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 from tests.simulation import workflows
 from tests.simulation.history import STORIES, simulate
 

@@ -7,7 +7,7 @@ import math
 from contextvars import copy_context
 
 from tarry.client import connection
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 
 BEGINNING = 1_900_000_000 * SECOND
 _CALLBACK_MICROS = 5  # so that no two callbacks share a moment

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import tarry
-from tarry.events import RunRetried
+from tarry.model.events import RunRetried
 
 CONCURRENCY = 2
 STARTS_A_SECOND = 3

@@ -1,6 +1,6 @@
 import pytest
 
-from tarry.store.backend import backend_for
+from tarry.store.locations import backend_for
 from tarry.store.rules import RULES
 from tarry.store.store import Store
 from tests.store.support import Apply

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tarry import ids
-from tarry.clock import SECOND
 from tarry.codec import wire
-from tarry.commands import CreateHook, Request, Send, Start
+from tarry.model import ids
+from tarry.model.clock import SECOND
+from tarry.model.commands import CreateHook, Request, Send, Start
 from tarry.store import reading, requests
 from tarry.store.rows import WorkerRow
 

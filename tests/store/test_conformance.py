@@ -8,9 +8,9 @@ import pytest
 from msgspec.structs import astuple
 
 import tarry
-from tarry import events
-from tarry.commands import DisposeHook
-from tarry.durations import Span
+from tarry.model import events
+from tarry.model.commands import DisposeHook
+from tarry.model.durations import Span
 from tarry.store import reading, requests
 from tarry.store.rows import TABLES, RunRow, ShapeRow
 from tests.store.support import (

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tarry
-from tarry.store.backend import backend_for
+from tarry.store.locations import backend_for
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +126,6 @@ async def test_someone_elses_database_is_not_checkpointed_after_their_crash():
 
 async def test_missing_driver_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    monkeypatch.delitem(sys.modules, "tarry.store.postgres", raising=False)
+    monkeypatch.delitem(sys.modules, "tarry.store.postgres.backend", raising=False)
     with pytest.raises(tarry.StoreError, match=r"asyncpg.*extra 'postgres'"):
         backend_for("postgresql://user:hunter2@db/shop")

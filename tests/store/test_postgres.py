@@ -8,8 +8,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 import tarry
-from tarry.clock import SECOND
-from tarry.store import postgres_url, reading
+from tarry.model.clock import SECOND
+from tarry.store import reading
+from tarry.store.postgres import url as postgres_url
 from tests.store.support import HOUR, Apply, owned_run, send, start
 from tests.support import postgres
 from tests.support.databases import be_impatient, query

@@ -5,8 +5,9 @@ import asyncio
 import asyncpg
 import pytest
 
-from tarry.durations import Span
-from tarry.store import postgres_statements, reading
+from tarry.model.durations import Span
+from tarry.store import reading
+from tarry.store.postgres import statements as postgres_statements
 from tarry.store.rows import RunRow, TokenRow
 from tests.store.support import (
     HOUR,

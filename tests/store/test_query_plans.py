@@ -8,7 +8,10 @@ from contextlib import closing
 import asyncpg
 
 import tarry
-from tarry.store import postgres, postgres_statements, rows, sql, sqlite_statements
+from tarry.store import rows, sql
+from tarry.store.postgres import backend as postgres
+from tarry.store.postgres import statements as postgres_statements
+from tarry.store.sqlite import statements as sqlite_statements
 from tests.support.databases import path_of
 
 READS_A_SMALL_TABLE = {"workers"}

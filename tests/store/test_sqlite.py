@@ -13,7 +13,7 @@ import pytest
 
 import tarry
 from tarry.store import reading
-from tarry.store.sqlite_file import WriteLock
+from tarry.store.sqlite.file import WriteLock
 from tests.store.support import Apply, owned_run, send, start
 from tests.support.databases import be_impatient, path_of
 from tests.support.waiting import until

@@ -8,7 +8,7 @@ from pathlib import Path
 import asyncpg
 import pytest
 
-import tarry.store.postgres  # noqa: F401  (so that `be_impatient` finds it)
+import tarry.store.postgres.backend  # noqa: F401  (so that `be_impatient` finds it)
 from tests.support import postgres
 
 

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 import tarry
+from tarry.model.clock import to_micros
 from tarry.web.ui import pages, routes, throughput
 from tests.support import page
 from tests.support.page import MARKUP, Approval, Html, failed_run, mounted, waiting_run
@@ -212,7 +213,7 @@ async def test_counting_stops_at_its_bound_and_says_from_when_it_is_exact(store,
         await asyncio.gather(*(tarry.start(page.doomed, "") for _ in range(40)))
         await tarry.start(page.reimburse, "")
         counted = await throughput.read(client.store, throughput.PERIODS["1h"])
-        times = [tarry.clock.to_micros(run.created_at) async for run in tarry.list_runs()]
+        times = [to_micros(run.created_at) async for run in tarry.list_runs()]
         assert 0 < counted.total() == sum(time >= counted.counted_from for time in times) <= 20
         assert "not counted" in Html(await http.get("/")).text
 

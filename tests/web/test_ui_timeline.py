@@ -2,9 +2,9 @@
 
 import pytest
 
-from tarry import events
-from tarry.clock import SECOND
 from tarry.codec.failures import capture
+from tarry.model import events
+from tarry.model.clock import SECOND
 from tarry.web.ui import rendering
 from tarry.web.ui.axis import Axis
 from tarry.web.ui.timeline import lanes

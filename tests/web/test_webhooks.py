@@ -9,8 +9,8 @@ import uvicorn
 from fastapi import FastAPI
 
 import tarry
-from tarry import limits
-from tarry.ids import short_hash
+from tarry.model import limits
+from tarry.model.ids import short_hash
 from tarry.store import store as store_module
 from tarry.store.backend import UnavailableError
 from tarry.web import webhook_app

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tarry import events
 from tarry.actors.gates import Gate
 from tarry.codec import failures
 from tarry.errors import FatalError, TarryError
+from tarry.model import events
 from tarry.runtime.current import StepScope, step_scope
 from tarry.runtime.operations import StepCall
 

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any, Protocol
 
-from tarry.clock import Alarm
+from tarry.model.clock import Alarm
 from tarry.runtime.definitions import Step
 from tarry.store import channels
 from tarry.store.requests import Grant, SetPermits

@@ -7,7 +7,7 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tarry import commands, logs
+from tarry import logs
 from tarry.actors.attempt import Attempt
 from tarry.actors.gates import Gate, LimitedGate
 from tarry.actors.residents import Residents
@@ -16,6 +16,7 @@ from tarry.actors.token import Tokens
 from tarry.actors.watchdog import Watchdog
 from tarry.codec import shapes
 from tarry.errors import UsageError
+from tarry.model import commands
 from tarry.runtime.definitions import Step, Workflow
 from tarry.store import requests
 from tarry.store.rows import WorkerRow

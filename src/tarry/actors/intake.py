@@ -6,10 +6,10 @@ from collections import defaultdict
 
 from tarry.actors.host import Host
 from tarry.actors.wakeup import Wakeup
+from tarry.model import bounds
 from tarry.store import channels
 from tarry.store.requests import ExpireHeld, Take
 
-_MOST_AT_ONCE = 256
 _PEERS_TURN_SECONDS = 0.002
 _HEAD_START_SECONDS = 0.05
 _RETRY_SECONDS = 0.02
@@ -71,7 +71,7 @@ class Intake:
     async def _take_all_due(self) -> bool:
         host, took = self._host, False
         # Among peers, begin small and pause in between, so that each gets a share of a burst.
-        most = 2 if host.peers else _MOST_AT_ONCE
+        most = 2 if host.peers else bounds.TAKE_RUNS
         while (limit := min(most, host.room)) > 0:
             taken = await self._store.call(Take(host.id, tuple(host.workflows), limit))
             for each in taken:
@@ -80,11 +80,13 @@ class Intake:
             await asyncio.sleep(_PEERS_TURN_SECONDS if host.peers and taken else 0)
             if len(taken) < limit:
                 break
-            most = min(2 * most, _MOST_AT_ONCE)
+            most = min(2 * most, bounds.TAKE_RUNS)
         return took
 
     async def _expire_held(self, now: int) -> None:
         by_token = defaultdict(list)
-        for token, seq in await self._store.read("expired_held", now=now):
+        for token, seq in await self._store.read(
+            "expired_held", now=now, limit=bounds.EXPIRE_POSTS
+        ):
             by_token[token].append(seq)
         await asyncio.gather(*(self._store.call(ExpireHeld(*each)) for each in by_token.items()))

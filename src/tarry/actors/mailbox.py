@@ -3,14 +3,11 @@
 from collections import deque
 
 from tarry.actors.attempt import Attempt
-from tarry.events import CancelRequested
+from tarry.model import bounds
+from tarry.model.events import CancelRequested
 from tarry.runtime.machine import Machine
 from tarry.store.requests import Inbox, Message
 from tarry.telemetry import Telemetry
-
-# A body that is this far behind leaves the rest in the inbox, where it takes no memory and where
-# continue_as_new need not copy it.
-READ_AHEAD = 128
 
 
 class Mailbox:
@@ -67,7 +64,7 @@ class Mailbox:
         messages, recorded = self._messages, []
         while not machine.finished:
             outcome = finished[0].outcome if finished else None
-            holds_back = machine.buffered >= READ_AHEAD and self._may_hold_back(machine, now)
+            holds_back = machine.buffered >= bounds.READ_AHEAD and self._may_hold_back(machine, now)
             if (
                 messages
                 and not holds_back

@@ -9,8 +9,8 @@ from functools import cache
 from tarry import logs
 from tarry.actors.host import Host
 from tarry.actors.wakeup import Wakeup
-from tarry.clock import SECOND
-from tarry.events import PROTOCOL_VERSION
+from tarry.model.clock import SECOND
+from tarry.model.events import PROTOCOL_VERSION
 from tarry.store import channels, reading
 from tarry.store.requests import Reap, Renew
 from tarry.store.rows import WorkerRow

@@ -4,8 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from tarry.actors.run import RunActor
-
-_MOST_QUEUED = 5000  # runs that wait only for a permit; they crowd out neither idle nor busy ones
+from tarry.model import bounds
 
 
 class Residents:
@@ -31,7 +30,9 @@ class Residents:
         self._queued.pop(actor, None)
 
     def resting(self, actor: RunActor, *, queued: bool) -> None:
-        resting, most = (self._queued, _MOST_QUEUED) if queued else (self._idle, self._most_idle)
+        resting, most = (
+            (self._queued, bounds.QUEUED_RUNS) if queued else (self._idle, self._most_idle)
+        )
         resting[actor] = None
         if len(resting) > most:
             resting.popitem(last=queued)[0].release()

@@ -15,13 +15,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from tarry import commands, events, logs
+from tarry import logs
 from tarry.actors.attempt import Attempt
 from tarry.actors.mailbox import Mailbox
 from tarry.actors.steps import Steps
-from tarry.clock import SECOND, Alarm
 from tarry.codec import failures
 from tarry.errors import ErrorCode, FatalError, ReplayDivergenceError
+from tarry.model import commands, events
+from tarry.model.clock import SECOND, Alarm
 from tarry.runtime import hooks
 from tarry.runtime.machine import Machine
 from tarry.store import reading, requests

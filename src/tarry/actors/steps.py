@@ -8,18 +8,15 @@ from collections import deque
 from itertools import islice
 from typing import TYPE_CHECKING
 
-from tarry import events, limits
 from tarry.actors.attempt import Attempt, Stop
 from tarry.actors.gates import Gate, Waiter
+from tarry.model import bounds, events, limits
 from tarry.runtime.current import StepScope
 from tarry.runtime.machine import Machine
 from tarry.runtime.operations import StepCall
 
 if TYPE_CHECKING:
     from tarry.actors.host import Host
-
-_FLUSH_STEPS = 1000
-_FLUSH_BYTES = 4 * 2**20
 
 
 class Steps:
@@ -171,9 +168,9 @@ def _fitting(queue: deque[StepCall]) -> int:
     if len(queue) == 1:
         return 1
     count = size = 0
-    for call in islice(queue, _FLUSH_STEPS):
+    for call in islice(queue, bounds.FLUSH_STEPS):
         count += 1
         size += len(call.arguments)
-        if size > _FLUSH_BYTES:
+        if size > bounds.FLUSH_BYTES:
             break
     return count

@@ -10,8 +10,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from tarry.commands import CreateHook, HookInfo, Send
 from tarry.errors import HookNotFoundError
+from tarry.model.commands import CreateHook, HookInfo, Send
 from tarry.store import channels
 from tarry.store.requests import Flush
 from tarry.store.store import Callback, Store, pause_after

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tarry.clock import Alarm, Clock
+from tarry.model.clock import Alarm, Clock
 
 
 class Wakeup:

@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 
 import click
 
-from tarry import durations
 from tarry.cli import output
 from tarry.cli.parameters import BAD_NEWS, TEXT, Checked, find_all, json_option, on_store
 from tarry.client.runs import get_run
-from tarry.clock import to_datetime
 from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
+from tarry.model import durations
+from tarry.model.clock import to_datetime
 from tarry.operating import pruning, runs
 from tarry.store.requests import Retry
 from tarry.store.rows import RunRow

@@ -13,7 +13,7 @@ from tarry.cli.parameters import BAD_NEWS, json_option, store_option
 from tarry.client.checking import check_stored
 from tarry.codec import wire
 from tarry.errors import FatalError, RunNotFoundError, StoreError, TarryError
-from tarry.events import RunCreated
+from tarry.model.events import RunCreated
 from tarry.operating import health, timeline
 from tarry.operating.runs import UNFINISHED
 from tarry.runtime.definitions import Workflow, by_name

@@ -10,7 +10,7 @@ from tarry.cli.parameters import BAD_NEWS, TEXT, json_option, on_store
 from tarry.cli.showing import pairs
 from tarry.client import checking
 from tarry.errors import HookNotFoundError, UsageError
-from tarry.events import RunStatus
+from tarry.model.events import RunStatus
 from tarry.operating import health as store_health
 from tarry.operating import hooks as tokens
 from tarry.operating.runs import RunView, find

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import click
 
-from tarry import durations, limits
 from tarry.client.connection import Client
 from tarry.errors import TarryError, UsageError
+from tarry.model import durations, limits
 from tarry.operating import json_input, runs
 from tarry.store.rows import RunRow
 from tarry.store.store import Store

@@ -13,10 +13,10 @@ from tarry.cli import apps, output, parameters
 from tarry.cli.parameters import BAD_NEWS, DURATION, json_option, read_json, store_option
 from tarry.client.connection import Client
 from tarry.client.runs import get_run
-from tarry.clock import Clock
 from tarry.codec import wire
-from tarry.commands import Start
 from tarry.errors import RunCancelledError, TypeValidationError, UsageError, WorkflowRunFailedError
+from tarry.model.clock import Clock
+from tarry.model.commands import Start
 from tarry.operating import resuming, runs
 from tarry.operating.values import as_text
 from tarry.runtime.definitions import Workflow, by_name

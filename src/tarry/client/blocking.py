@@ -14,7 +14,7 @@ from tarry.client.connection import Client, entered
 from tarry.errors import ContextError, NondeterminismError, StoreError, UsageError
 from tarry.runtime import sites
 from tarry.runtime.current import machine_or_none
-from tarry.store.backend import Location
+from tarry.store.locations import Location
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from msgspec import DecodeError, convert
 
 from tarry.codec.wire import pack
 from tarry.errors import SerializationError
-from tarry.events import AnyEvent, HookCreated, RunCreated, decode_events
+from tarry.model.events import AnyEvent, HookCreated, RunCreated, decode_events
 from tarry.runtime.definitions import Workflow
 from tarry.runtime.machine import Machine
 from tarry.store import reading

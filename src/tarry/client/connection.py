@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
 
 from tarry.actors.token import Tokens
 from tarry.codec import wire
-from tarry.commands import Call
 from tarry.errors import ContextError, NondeterminismError
+from tarry.model.commands import Call
 from tarry.runtime import sites
 from tarry.runtime.current import machine_or_none
-from tarry.store.backend import Backend, Location, backend_for
+from tarry.store.backend import Backend
+from tarry.store.locations import Location, backend_for
 from tarry.store.store import Store
 
 if TYPE_CHECKING:

@@ -3,16 +3,16 @@
 from collections.abc import Generator
 from typing import Any, Generic, Self, TypeVar, overload
 
-from tarry import durations, limits
 from tarry.client import connection, sending
 from tarry.client.messages import ResumeMessage
 from tarry.client.runs import Run, start_request
 from tarry.client.sending import Hook
 from tarry.codec import shapes, wire
 from tarry.codec.typed import codec_for
-from tarry.commands import Send
-from tarry.durations import Duration
 from tarry.errors import HookDisposedError, TypeValidationError, UsageError
+from tarry.model import durations, limits
+from tarry.model.commands import Send
+from tarry.model.durations import Duration
 from tarry.runtime.current import machine_for
 from tarry.runtime.definitions import BoundWorkflow
 from tarry.runtime.hooks import HookRecord

@@ -5,10 +5,10 @@ from hashlib import blake2b
 
 import msgspec
 
-from tarry import limits
 from tarry.codec import wire
 from tarry.errors import SerializationError, TarryError
-from tarry.events import PROTOCOL_VERSION
+from tarry.model import limits
+from tarry.model.events import PROTOCOL_VERSION
 
 _MAGIC = b"tarry"
 _CHECKSUM_BYTES = 8

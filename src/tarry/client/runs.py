@@ -7,14 +7,14 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from msgspec import Raw
 
-from tarry import commands, events, limits
 from tarry.client import connection, streams
 from tarry.client.connection import Client, on_client, perform
-from tarry.clock import to_datetime, to_micros
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
 from tarry.errors import ContextError, LimitError, UsageError
-from tarry.events import AnyEvent, RunStatus
+from tarry.model import commands, events, limits
+from tarry.model.clock import to_datetime, to_micros
+from tarry.model.events import AnyEvent, RunStatus
 from tarry.runtime import endings
 from tarry.runtime.current import StepScope, machine_or_none, step_scope
 from tarry.runtime.definitions import Workflow

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from tarry import durations, ids, limits
 from tarry.client import connection
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.messages import ResumeMessage
-from tarry.clock import SECOND, to_datetime
 from tarry.codec import wire
-from tarry.commands import HookInfo, Send
-from tarry.durations import Duration, Span
 from tarry.errors import HookDisposedError, HookNotFoundError
+from tarry.model import durations, ids, limits
+from tarry.model.clock import SECOND, to_datetime
+from tarry.model.commands import HookInfo, Send
+from tarry.model.durations import Duration, Span
 from tarry.runtime.current import machine_or_none
 from tarry.store import channels, reading
 

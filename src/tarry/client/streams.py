@@ -6,7 +6,6 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar, overload
 
-from tarry import ids, limits
 from tarry.client import connection
 from tarry.client.connection import Client
 from tarry.codec import wire
@@ -19,16 +18,13 @@ from tarry.errors import (
     TypeValidationError,
     UsageError,
 )
+from tarry.model import bounds, ids, limits
 from tarry.runtime.current import StepScope, machine_or_none, step_scope
 from tarry.store import channels, reading
 from tarry.store.backend import UnavailableError
 from tarry.store.requests import WriteStream
 
 T = TypeVar("T")
-_BUFFER_CHUNKS = 1000
-_BUFFER_BYTES = 2**20
-_PAGE_CHUNKS = 1000
-_PAGE_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -77,7 +73,11 @@ class _Buffer:
         self._values.append(value)
         self._size += len(value)
         sending = self._send_soon()
-        if sending.done() or len(self._values) >= _BUFFER_CHUNKS or self._size >= _BUFFER_BYTES:
+        if (
+            sending.done()
+            or len(self._values) >= bounds.STREAM_BUFFER_CHUNKS
+            or self._size >= bounds.STREAM_BUFFER_BYTES
+        ):
             await self._drain()
 
     async def _close(self) -> None:
@@ -266,7 +266,14 @@ async def read_stream(
         client.waiting_for(_next_chunks(client, run_id, name, first, count))
     ):
         first += len(values)
-        count = max(1, min(_PAGE_CHUNKS, 4 * count, _PAGE_BYTES // max(map(len, values))))
+        count = max(
+            1,
+            min(
+                bounds.STREAM_PAGE_CHUNKS,
+                4 * count,
+                bounds.STREAM_PAGE_BYTES // max(map(len, values)),
+            ),
+        )
         for value in values:
             yield codec.decode(value, "chunk")
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from msgspec import Struct, msgpack
 
-from tarry import durations
 from tarry.client.hooks import HookEvent, create_hook
 from tarry.client.http import CREDENTIALS, NAME, WebhookRequest, WebhookResponse
-from tarry.durations import Duration, Span
 from tarry.errors import LimitError, UsageError
+from tarry.model import durations
+from tarry.model.durations import Duration, Span
 from tarry.runtime.current import machine_for
 from tarry.runtime.hooks import HookRecord
 

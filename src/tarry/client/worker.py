@@ -6,18 +6,18 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Self
 
-from tarry import durations
 from tarry.actors import collector
 from tarry.actors.host import Host, Settings
 from tarry.actors.membership import release
 from tarry.actors.worker import Supervisor
 from tarry.client.connection import Client
-from tarry.durations import Duration
 from tarry.errors import ContextError, StoreError
-from tarry.events import PROTOCOL_VERSION
+from tarry.model import durations
+from tarry.model.durations import Duration
+from tarry.model.events import PROTOCOL_VERSION
 from tarry.runtime.definitions import Workflows, as_list, by_name
 from tarry.store import reading
-from tarry.store.backend import Location
+from tarry.store.locations import Location
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
-from tarry import limits
 from tarry.errors import UsageError
+from tarry.model import limits
 
 T = TypeVar("T")
 

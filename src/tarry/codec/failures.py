@@ -6,31 +6,17 @@ from contextvars import ContextVar
 from types import MemberDescriptorType
 from typing import Any
 
-from msgspec import Struct, convert, to_builtins
+from msgspec import convert, to_builtins
 
 from tarry.codec import custom, wire
 from tarry.errors import RemoteError, SerializationError, TarryError, WorkflowRunFailedError
+from tarry.model.failure import Failure
 
 _TEXT_CHARACTERS = 64_000
 _CHAIN_DEPTH = 8
 _GROUP_MEMBERS = 32
 _NOTE = "Original traceback:\n"
 _inside_an_error = ContextVar("tarry.inside_an_error", default=False)
-
-
-class Failure(Struct, array_like=True):
-    module: str
-    name: str
-    message: str
-    traceback: str
-    args: bytes | None = None
-    attributes: dict[str, bytes] = {}
-    cause: "Failure | None" = None
-    members: "list[Failure]" = []
-
-    @property
-    def short_name(self) -> str:
-        return self.name.rpartition(".")[2]
 
 
 def capture(error: BaseException, depth: int = 0) -> Failure:
@@ -122,14 +108,17 @@ def _imported_class(failure: Failure) -> type[BaseException] | None:
         if kind.__qualname__ != failure.name:
             continue
         if kind.__module__ == failure.module or (
-            found is None and _same_script(kind.__module__, failure.module)
+            found is None and _has_moved(kind.__module__, failure.module)
         ):
             found = kind
     return found
 
 
-def _same_script(here: str, there: str) -> bool:
-    """A file is `__main__` when it is run, and has its own name under `tarry worker`."""
+def _has_moved(here: str, there: str) -> bool:
+    """Whether two module names may be one class's home."""
+    if here.startswith("tarry.") and there.startswith("tarry."):  # an earlier release's layout
+        return True
+    # A file is `__main__` when it is run, and has its own name under `tarry worker`.
     return (
         "__main__" in (here, there) and "." not in here + there and "builtins" not in (here, there)
     )

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from tarry.codec.typed import codec_for
-from tarry.ids import short_hash
+from tarry.model.ids import short_hash
 
 OPAQUE = "x-custom-validation"
 # Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.

@@ -17,9 +17,9 @@ from zoneinfo import ZoneInfo
 from msgspec import msgpack
 from msgspec.msgpack import Ext
 
-from tarry import limits
 from tarry.codec import custom
 from tarry.errors import LimitError, SerializationError, TarryError
+from tarry.model import limits
 
 pack = msgpack.Encoder().encode
 _pack_sorted = msgpack.Encoder(order="sorted").encode

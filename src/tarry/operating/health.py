@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tarry.clock import to_datetime
-from tarry.events import RunStatus
+from tarry.model.clock import to_datetime
+from tarry.model.events import RunStatus
 from tarry.operating.runs import UNFINISHED
 from tarry.store import listing, reading
 from tarry.store.rows import WorkerRow

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from tarry import limits
-from tarry.clock import to_datetime
-from tarry.events import decode_received
+from tarry.model import limits
+from tarry.model.clock import to_datetime
+from tarry.model.events import decode_received
 from tarry.operating.values import display
 from tarry.store import listing, reading
 from tarry.store.rows import HeldRow, PastHookRow, TokenRow

@@ -5,8 +5,8 @@ import math
 from decimal import Decimal
 from typing import Any, NoReturn
 
-from tarry import limits
 from tarry.errors import LimitError, UsageError
+from tarry.model import limits
 
 
 def parse(text: str | bytes) -> Any:

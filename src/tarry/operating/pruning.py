@@ -5,7 +5,7 @@ import heapq
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from tarry.events import RunStatus
+from tarry.model.events import RunStatus
 from tarry.store import listing
 from tarry.store.requests import Prune
 from tarry.store.store import Store

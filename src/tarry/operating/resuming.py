@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from tarry import durations
 from tarry.client import connection, sending
 from tarry.client.sending import Hook
 from tarry.codec import fitting, wire
-from tarry.commands import Send
-from tarry.durations import Duration
 from tarry.errors import HookNotFoundError
+from tarry.model import durations
+from tarry.model.commands import Send
+from tarry.model.durations import Duration
 from tarry.operating import hooks
 from tarry.store import reading
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec import Struct
 
-from tarry import events, limits
-from tarry.clock import to_datetime
-from tarry.codec.failures import Failure
 from tarry.errors import ErrorCode, RunNotFoundError, UsageError, WorkflowRunFailedError
+from tarry.model import events, limits
+from tarry.model.clock import to_datetime
+from tarry.model.failure import Failure
 from tarry.operating import timeline, waits
 from tarry.operating.values import display, display_failure
 from tarry.store import listing, reading

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from tarry import events
-from tarry.clock import to_datetime
+from tarry.model import events
+from tarry.model.clock import to_datetime
 from tarry.operating.values import display, display_failure
 from tarry.store import reading
 from tarry.store.rows import RunRow

@@ -7,8 +7,8 @@ from datetime import date, time
 from typing import Any
 
 from tarry.codec import wire
-from tarry.codec.failures import Failure
 from tarry.errors import SerializationError
+from tarry.model.failure import Failure
 
 BRIEF_CHARACTERS = 200
 _BRIEF_BYTES = 2**16  # a list does not decode anything larger

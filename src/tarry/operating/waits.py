@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tarry import events
-from tarry.clock import to_datetime
 from tarry.codec import wire
-from tarry.commands import AwaitRun
+from tarry.model import events
+from tarry.model.clock import to_datetime
+from tarry.model.commands import AwaitRun
 from tarry.store.rows import RunRow, TokenRow
 
 Kind = Literal["worker", "start", "cancel", "hook", "step", "retry", "run", "timer"]

@@ -6,9 +6,10 @@ from collections.abc import Coroutine
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
-from tarry import durations, logs
-from tarry.clock import to_datetime
+from tarry import logs
 from tarry.errors import ContextError
+from tarry.model import durations
+from tarry.model.clock import to_datetime
 from tarry.runtime.current import StepInfo, WorkflowInfo, machine_for, machine_or_none, step_scope
 
 if TYPE_CHECKING:

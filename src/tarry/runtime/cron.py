@@ -4,8 +4,8 @@ from bisect import bisect_right
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from tarry.clock import END_OF_TIME, SECOND, to_datetime, to_micros
 from tarry.errors import UsageError
+from tarry.model.clock import END_OF_TIME, SECOND, to_datetime, to_micros
 
 _LONGEST_GAP = 9 * 366 * 86400 * SECOND  # 29 February skips a turn in 2100
 _SHORTHANDS = {

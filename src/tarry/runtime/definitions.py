@@ -11,14 +11,14 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
-from tarry import durations, ids, limits
 from tarry.codec.signature import Signature
-from tarry.commands import Start
-from tarry.durations import Duration, Span
 from tarry.errors import UsageError
-from tarry.runtime import determinism
+from tarry.model import durations, ids, limits
+from tarry.model.commands import Start
+from tarry.model.durations import Duration, Span
 from tarry.runtime.cron import Schedule
 from tarry.runtime.current import StepScope, machine_or_none, step_scope
+from tarry.runtime.lint import determinism
 from tarry.runtime.retries import Backoff, RetryPolicy
 
 P = ParamSpec("P")

@@ -1,8 +1,8 @@
 """Says how today's code differs from a log."""
 
-from tarry import events
 from tarry.codec.signature import describe_call
 from tarry.errors import ReplayDivergenceError
+from tarry.model import events
 
 
 def diverged(run_id: str, event: events.AnyEvent, code_does: str) -> ReplayDivergenceError:

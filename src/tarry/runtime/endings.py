@@ -5,7 +5,7 @@ from typing import Any
 from tarry.codec import failures
 from tarry.codec.typed import Codec
 from tarry.errors import RunCancelledError, WorkflowRunFailedError
-from tarry.events import CancelRequested, Ending, RunCancelled, RunCompleted, RunFailed
+from tarry.model.events import CancelRequested, Ending, RunCancelled, RunCompleted, RunFailed
 
 _ORIGIN = "__tarry_origin__"
 

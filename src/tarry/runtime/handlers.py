@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from tarry import commands, events
 from tarry.codec import failures, wire
 from tarry.errors import FatalError, NondeterminismError, ReplayDivergenceError, TarryError
+from tarry.model import commands, events
+from tarry.model.failure import Failure
 from tarry.runtime import endings, hooks, sites
 from tarry.runtime.divergence import diverged
 from tarry.runtime.hooks import HookRecord
@@ -122,7 +123,7 @@ def _raise_in(
     machine: "Machine",
     operation: StepCall | StoreCall,
     event: events.AnyEvent,
-    failure: failures.Failure,
+    failure: Failure,
 ) -> None:
     if machine.frozen:  # the cancel is what the body must see
         operation.future.cancel()

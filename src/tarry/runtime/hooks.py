@@ -15,9 +15,9 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from tarry.codec.typed import Codec
-from tarry.commands import CreateHook, DisposeHook
 from tarry.errors import HookConflictError, HookDisposedError
-from tarry.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
+from tarry.model.commands import CreateHook, DisposeHook
+from tarry.model.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
 from tarry.runtime.loop import Future
 
 if TYPE_CHECKING:

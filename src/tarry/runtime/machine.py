@@ -13,10 +13,11 @@ from contextvars import Context
 from hashlib import blake2b
 from typing import Any, NoReturn, TypeVar
 
-from tarry import commands, durations, events, limits, logs
+from tarry import logs
 from tarry.codec.typed import Codec
-from tarry.durations import Span
 from tarry.errors import NondeterminismError
+from tarry.model import commands, durations, events, limits
+from tarry.model.durations import Span
 from tarry.runtime import endings, handlers, hooks, sites
 from tarry.runtime.definitions import Step, Workflow
 from tarry.runtime.hooks import HookRecord

@@ -5,8 +5,8 @@ from contextvars import Context
 from typing import TYPE_CHECKING, Any
 
 from tarry.codec.signature import describe_call
-from tarry.commands import Call
-from tarry.durations import Span
+from tarry.model.commands import Call
+from tarry.model.durations import Span
 from tarry.runtime.loop import Future, Handle
 
 if TYPE_CHECKING:

@@ -3,10 +3,10 @@
 import random
 from collections.abc import Callable
 
-from tarry import durations
-from tarry.clock import SECOND
-from tarry.durations import Duration
 from tarry.errors import FatalError, RetryableError, UsageError
+from tarry.model import durations
+from tarry.model.clock import SECOND
+from tarry.model.durations import Duration
 
 # A fixed pause, or a function from the number of the failed attempt to a pause.
 Backoff = Duration | Callable[[int], Duration]

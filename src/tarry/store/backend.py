@@ -1,22 +1,15 @@
-"""What the store needs from a database, and which database a URL names."""
+"""What the store needs from a database."""
 
-import os
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
-from tarry.clock import Clock
-from tarry.errors import StoreError, UsageError
-from tarry.store.snapshot import Values
-from tarry.store.transaction import Outcome, Transaction
+from tarry.errors import StoreError
+from tarry.model.clock import Clock
+from tarry.store.tx.snapshot import Values
+from tarry.store.tx.transaction import Outcome, Transaction
 
-Location = str | os.PathLike[str]
 Ring = tuple[str, str]  # a channel, and a detail
 PATIENCE_SECONDS = 5.0  # for a lock or an answer, before the store counts as unavailable
-_MISTYPED_URL = re.compile(
-    r"(?i)(sqlite|postgres\w*)(\+\w+)?(:|//)|file:|[^/]*:[^/]*@|.*(://|\b(host|dbname|password)=)"
-)
 
 
 class UnavailableError(StoreError):
@@ -64,41 +57,3 @@ class Backend(Protocol):
 
     async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]: ...
     async def close(self) -> None: ...
-
-
-def backend_for(location: Location | None) -> Backend:
-    if location is None:
-        location = os.environ.get("TARRY_STORE") or "tarry.db"
-    if not isinstance(location, str | os.PathLike):
-        raise UsageError(f"The store must be a URL or a path, not {type(location).__name__}.")
-    text = os.fspath(location).strip()
-    found = re.match(r"([A-Za-z][\w+.-]*):(?=/)", text) if isinstance(location, str) else None
-    scheme = found[1].lower().partition("+")[0] if found else None
-    if scheme in ("postgres", "postgresql"):
-        try:
-            from tarry.store.postgres import Postgres
-        except ModuleNotFoundError as error:
-            raise StoreError(
-                f"PostgreSQL needs {error.name}: install tarry with its extra 'postgres'."
-            ) from None
-        return Postgres(text)
-    from tarry.store.sqlite import Sqlite
-
-    return Sqlite(_sqlite_path(text, scheme))
-
-
-def _sqlite_path(text: str, scheme: str | None) -> Path:
-    forms = "Use sqlite:///relative.db, sqlite:////absolute.db, a plain path or postgresql://…"
-    if scheme not in (None, "sqlite"):
-        raise StoreError(f"tarry has no store for the URL scheme {scheme!r}. {forms}")
-    if scheme is not None:
-        rest = text.partition(":")[2]
-        if not rest.startswith("///") or "?" in rest:
-            raise StoreError(f"A SQLite URL has three slashes and then just a path. {forms}")
-        text = rest[3:]
-    # The text is not quoted: a mistyped URL may hold a password.
-    elif _MISTYPED_URL.match(text):
-        raise StoreError(f"The store looks like a mistyped URL. {forms}")
-    if text in ("", ":memory:") or "\0" in text:
-        raise StoreError(f"The store must be a file, so that it outlives the process. {forms}")
-    return Path(os.path.realpath(os.path.expanduser(text)))

@@ -1,6 +1,6 @@
 """Names of the doorbell's channels. A run's id and a worker's id are channels too."""
 
-from tarry.ids import short_hash
+from tarry.model.ids import short_hash
 
 DUE = "due"  # some run without an owner needs one, now or later
 NEW, LATER = "new", "later"  # its details

@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator
 from itertools import cycle
 from typing import Any, get_args
 
-from tarry import limits
-from tarry.events import RunStatus
+from tarry.model import bounds, limits
+from tarry.model.events import RunStatus
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
-_PAGE = 1000
 
 
 def prefix_range(prefix: str) -> tuple[str, str]:
@@ -38,7 +37,7 @@ async def runs(
     if limit == 0:
         return
     wanted = (attributes or {}).items()
-    page = min(_PAGE, limit or _PAGE)
+    page = min(bounds.LISTING_PAGE_RUNS, limit or bounds.LISTING_PAGE_RUNS)
     # Each index holds every match in the same order, so any of them can give the next page. Taking
     # turns, the one with the fewest other runs carries the search, and no statistics are needed.
     for query, parameters in cycle(
@@ -58,7 +57,7 @@ async def runs(
                     return
         if len(rows) < page:
             return
-        page = min(_PAGE, page * 2)
+        page = min(bounds.LISTING_PAGE_RUNS, page * 2)
 
 
 async def _indexes(

@@ -4,13 +4,12 @@ from collections.abc import AsyncIterator
 from typing import cast
 
 from tarry.errors import RunNotFoundError
-from tarry.events import AnyEvent, Ending, decode_events
+from tarry.model import bounds
+from tarry.model.events import AnyEvent, Ending, decode_events
 from tarry.store.rows import RunRow, TokenRow, WorkerRow
-from tarry.store.rules.log import ROW_EVENTS
 from tarry.store.store import Store
 
-_PAGE_EVENTS = 8 * ROW_EVENTS
-_PAGE_BYTES = 4 * 2**20
+_LONGEST_ROW = 256  # events, in any store: a page always reaches the end of its first row
 
 
 async def run(store: Store, run_id: str) -> RunRow:
@@ -40,8 +39,8 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
         run_id=run.id,
         log=run.log,
         after=first,
-        upto=min(first + _PAGE_EVENTS, run.length),
-        limit=max(1, min(_PAGE_BYTES * run.length // run.size, _PAGE_EVENTS)),
+        upto=min(first + max(bounds.LOG_PAGE_EVENTS, _LONGEST_ROW), run.length),
+        limit=max(1, min(bounds.LOG_PAGE_BYTES * run.length // run.size, bounds.LOG_PAGE_EVENTS)),
     )
     if not rows:  # pruned meanwhile
         raise RunNotFoundError(run.id)

@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from tarry.commands import Command, Request, Start
-from tarry.durations import Rate
-from tarry.events import (
+from tarry.model.commands import Command, Request, Start
+from tarry.model.durations import Rate
+from tarry.model.events import (
     AnyEvent,
     CancelRequested,
     Ending,

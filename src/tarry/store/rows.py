@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from msgspec import Struct, msgpack
 
-from tarry.commands import HookInfo
 from tarry.errors import ErrorCode
-from tarry.events import CancelRequested, RunStatus
+from tarry.model.commands import HookInfo
+from tarry.model.events import CancelRequested, RunStatus
 
 UNLOCKED = 9
 

@@ -7,20 +7,18 @@ from contextvars import Context
 from functools import partial
 from typing import Any, TypeVar
 
-from tarry import ids, logs, telemetry
-from tarry.commands import Request
+from tarry import logs, telemetry
 from tarry.errors import StoreError
+from tarry.model import bounds, ids
+from tarry.model.commands import Request
 from tarry.store.backend import PATIENCE_SECONDS, Backend, UnavailableError
-from tarry.store.snapshot import Values
-from tarry.store.switchboard import Switchboard
-from tarry.store.transaction import Outcome, Transaction
+from tarry.store.tx.snapshot import Values
+from tarry.store.tx.transaction import Outcome, Transaction
+from tarry.store.waking.switchboard import Switchboard
 
 T = TypeVar("T")
 # Gets the answer, or the exception that stands for it.
 Callback = Callable[[Any], None]
-
-_BATCH_REQUESTS = 1000
-_BATCH_BYTES = 4 * 2**20
 
 
 def pause_after(failures: int) -> float:
@@ -114,7 +112,7 @@ class Store:
 
     def _gather(self, seen: int) -> None:
         # Whoever the last commit woke is about to write again: let the loop get round to them.
-        if seen < len(self._queue) < _BATCH_REQUESTS:
+        if seen < len(self._queue) < bounds.BATCH_REQUESTS:
             self.loop.call_soon(self._gather, len(self._queue))
         else:
             self._commit()
@@ -122,7 +120,7 @@ class Store:
     def _commit(self) -> None:
         requests: list[Request[Any]] = []
         callbacks, size = [], 0
-        while self._queue and len(requests) < _BATCH_REQUESTS and size < _BATCH_BYTES:
+        while self._queue and len(requests) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
             request, callback = self._queue.popleft()
             requests.append(request)
             callbacks.append(callback)

@@ -8,15 +8,15 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
-from tarry import durations
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
-from tarry.clock import SECOND, to_datetime
 from tarry.errors import ContextError, UsageError
+from tarry.model import durations
+from tarry.model.clock import SECOND, to_datetime
 from tarry.runtime.current import step_scope
 from tarry.runtime.definitions import Step, Workflows
 from tarry.store.backend import Backend
-from tarry.store.sqlite import Sqlite
+from tarry.store.sqlite.backend import Sqlite
 from tarry.testing.virtual_clock import VirtualClock
 
 T = TypeVar("T")

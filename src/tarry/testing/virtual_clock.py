@@ -4,7 +4,7 @@ import heapq
 import itertools
 from collections.abc import Callable
 
-from tarry.clock import END_OF_TIME, Clock
+from tarry.model.clock import END_OF_TIME, Clock
 
 
 class _Alarm:

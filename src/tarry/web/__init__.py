@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tarry.errors import TarryError
+from tarry.errors import TarryError, missing_extra
 from tarry.web.webhook_app import serve_webhooks, webhooks
 
 __all__ = ["serve_webhooks", "webhooks"]
@@ -16,7 +16,7 @@ class MissingExtraError(TarryError, ImportError):
 
 for _needed in ("uvicorn", "starlette", "jinja2"):
     if find_spec(_needed) is None:
-        raise MissingExtraError(f"tarry.web needs {_needed}: install tarry with its extra 'web'.")
+        raise MissingExtraError(missing_extra("tarry.web", _needed, "web"))
 
 if not TYPE_CHECKING:
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import MutableMapping
 from typing import Any
 
-from tarry.ids import short_hash
+from tarry.model.ids import short_hash
 
 GENERATED_TOKEN = re.compile(r"t[A-Za-z0-9_-]{32}")
 _TOKEN_AND_REST = re.compile(rf"(?:(?<![\w-])|(?<=%2[Ff]))({GENERATED_TOKEN.pattern})(?![\w-]).*")

@@ -5,13 +5,12 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from tarry import limits, logs
+from tarry import logs
 from tarry.client import connection, sending
 from tarry.client.connection import Client
 from tarry.client.http import WITHOUT_BODY, WebhookResponse
 from tarry.client.webhook import PublicBase, Settings, decode_settings
 from tarry.codec import wire
-from tarry.commands import Send
 from tarry.errors import (
     ContextError,
     HookDisposedError,
@@ -20,7 +19,9 @@ from tarry.errors import (
     LimitError,
     StoreError,
 )
-from tarry.ids import short_hash
+from tarry.model import limits
+from tarry.model.commands import Send
+from tarry.model.ids import short_hash
 from tarry.store import reading
 from tarry.web import access_log
 

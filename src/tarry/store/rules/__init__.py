@@ -7,10 +7,10 @@ several times for one commit, so it never changes its request in a way that a se
 from collections.abc import Callable
 from typing import Any
 
-from tarry import commands
+from tarry.model import commands
 from tarry.store import requests
 from tarry.store.rules import flush, ownership, permits, prune, retry, runs, sending, streams
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 RULES: dict[type, Callable[[Tx, Any], Any]] = {
     commands.Start: runs.start,

@@ -1,12 +1,12 @@
 """Who holds a token. One live hook does at a time, and only that hook can free it."""
 
-from tarry.commands import CreateHook
-from tarry.events import HookConflict, HookCreated, HookReceived, decode_received
-from tarry.ids import short_hash
+from tarry.model.commands import CreateHook
+from tarry.model.events import HookConflict, HookCreated, HookReceived, decode_received
+from tarry.model.ids import short_hash
 from tarry.store import channels
 from tarry.store.rows import HeldRow, PastHookRow, ResumeRow, RunResumeRow, RunRow, TokenRow
 from tarry.store.rules import inbox
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 
 def holder(tx: Tx, row: TokenRow | None) -> str | None:

@@ -7,15 +7,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tarry import commands, events
 from tarry.codec import failures
 from tarry.codec.wire import pack
 from tarry.errors import TarryError
+from tarry.model import commands, events
 from tarry.store import channels
 from tarry.store.requests import Closing, Flush, Flushed, Stale
 from tarry.store.rows import ResumeRow, RunRow, TokenRow
 from tarry.store.rules import claims, inbox, log, runs, sending
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 _CALLS: dict[type, Callable[[Tx, Any, RunRow], Any]] = {
     commands.Start: runs.start,

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 
 from tarry.codec.wire import pack
-from tarry.events import AnyEvent, HookReceived, decode_event
+from tarry.model import bounds
+from tarry.model.events import AnyEvent, HookReceived, decode_event
 from tarry.store import channels
 from tarry.store.requests import Inbox, Message
 from tarry.store.rows import MailRow, RunRow
-from tarry.store.snapshot import Tx
-
-_PAGE_MESSAGES = 256
-_PAGE_BYTES = 4 * 2**20
+from tarry.store.tx.snapshot import Tx
 
 
 def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) -> None:
@@ -34,8 +32,8 @@ def make_due(tx: Tx, run: RunRow, when: int, detail: str = "") -> None:
 
 def page(run: RunRow, first: int) -> range:
     waiting = run.mail_end - run.mail_taken
-    fitting = _PAGE_BYTES * waiting // run.mail_bytes if run.mail_bytes > 0 else waiting
-    return range(first, min(run.mail_end, first + max(1, min(fitting, _PAGE_MESSAGES))))
+    fitting = bounds.INBOX_PAGE_BYTES * waiting // run.mail_bytes if run.mail_bytes > 0 else waiting
+    return range(first, min(run.mail_end, first + max(1, min(fitting, bounds.INBOX_PAGE_MESSAGES))))
 
 
 def front(tx: Tx, run: RunRow, *, wanted: bool = True) -> Inbox:

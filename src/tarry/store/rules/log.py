@@ -1,12 +1,10 @@
 """Appending to a run's log, and reading it back."""
 
 from tarry.codec.wire import pack
-from tarry.events import AnyEvent, decode_events
+from tarry.model import bounds
+from tarry.model.events import AnyEvent, decode_events
 from tarry.store.rows import LogRow, RunRow
-from tarry.store.snapshot import Tx
-
-ROW_EVENTS = 256
-_ROW_BYTES = 2**20
+from tarry.store.tx.snapshot import Tx
 
 
 def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False) -> None:
@@ -21,8 +19,10 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
 
 def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> None:
     count = len(events)
-    if count > ROW_EVENTS or (len(data := pack(events)) > _ROW_BYTES and count > 1):
-        each = ROW_EVENTS if count > ROW_EVENTS else 1
+    if count > bounds.LOG_ROW_EVENTS or (
+        len(data := pack(events)) > bounds.LOG_ROW_BYTES and count > 1
+    ):
+        each = bounds.LOG_ROW_EVENTS if count > bounds.LOG_ROW_EVENTS else 1
         for first in range(0, count, each):
             _add_rows(tx, run, events[first : first + each])
         return
@@ -49,4 +49,8 @@ def whole(tx: Tx, run: RunRow) -> list[AnyEvent]:
 
 def is_short(run: RunRow) -> bool:
     """Whether it is worth loading along with the run."""
-    return run.log == 0 and run.length <= 64 and run.size <= 2**16
+    return (
+        run.log == 0
+        and run.length <= bounds.SHORT_LOG_EVENTS
+        and run.size <= bounds.SHORT_LOG_BYTES
+    )

@@ -6,7 +6,7 @@ from tarry.store import channels, requests
 from tarry.store.rows import RunRow, WorkerRow
 from tarry.store.rules import inbox, log, permits
 from tarry.store.rules.flush import fenced
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 
 def take(tx: Tx, take: requests.Take) -> list[requests.Taken]:

@@ -4,11 +4,11 @@ import json
 
 from msgspec import Struct, msgpack
 
-from tarry.durations import Rate
+from tarry.model.durations import Rate
 from tarry.store import channels
 from tarry.store.requests import Grant, SetPermits
 from tarry.store.rows import LimitRow, WorkerRow
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 _SLICES_OF_A_PERIOD = 100
 

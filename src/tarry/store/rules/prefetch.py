@@ -6,11 +6,11 @@ This is only a guess. A rule that needs more gets it, at the cost of running the
 from collections.abc import Callable
 from typing import Any
 
-from tarry import commands
+from tarry.model import commands
 from tarry.store import requests, rows
 from tarry.store.rows import RunRow, TokenRow, WorkerRow
 from tarry.store.rules import inbox, log, sending
-from tarry.store.snapshot import Loaded
+from tarry.store.tx.snapshot import Loaded
 
 
 def prefetch(loaded: Loaded, request: commands.Request[Any]) -> bool:

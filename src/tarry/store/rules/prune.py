@@ -2,7 +2,7 @@
 
 from tarry.store import rows
 from tarry.store.requests import Prune
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 _OWNED_BY_A_RUN = (rows.LogRow, rows.PastHookRow, rows.StreamRow, rows.ChunkRow)
 

@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tarry import events
-from tarry.clock import SECOND
 from tarry.codec import wire
-from tarry.codec.failures import Failure
-from tarry.commands import AwaitRun, Inspect, SetAttributes
 from tarry.errors import EntityConflictError, HookConflictError
-from tarry.events import AnyEvent
+from tarry.model import events
+from tarry.model.clock import SECOND
+from tarry.model.commands import AwaitRun, Inspect, SetAttributes
+from tarry.model.events import AnyEvent
+from tarry.model.failure import Failure
 from tarry.store.requests import Retry
 from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
 from tarry.store.rules import claims, inbox, log, runs, sending
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 _HOLD_FOR = 7 * 86400 * SECOND
 _HARMLESS_CALLS = (AwaitRun.logged_as, Inspect.logged_as, SetAttributes.logged_as)

@@ -4,9 +4,9 @@ from operator import eq
 
 from msgspec.structs import replace
 
-from tarry import commands, events, limits
 from tarry.codec import wire
 from tarry.errors import EntityConflictError, RunNotFoundError
+from tarry.model import commands, events, limits
 from tarry.store import channels
 from tarry.store.requests import Inbox, Taken, Tick
 from tarry.store.rows import (
@@ -20,7 +20,7 @@ from tarry.store.rows import (
     WorkerRow,
 )
 from tarry.store.rules import claims, inbox, log
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 _SECRET_BYTES = 32
 _STATUS: dict[type, events.RunStatus] = {

@@ -2,12 +2,12 @@
 
 from msgspec.structs import replace
 
-from tarry import limits
 from tarry.codec import fitting
 from tarry.codec.wire import pack
-from tarry.commands import HookInfo, Send
 from tarry.errors import HookNotFoundError, HookResumeConflictError
-from tarry.events import HookReceived, decode_received
+from tarry.model import limits
+from tarry.model.commands import HookInfo, Send
+from tarry.model.events import HookReceived, decode_received
 from tarry.store.requests import ExpireHeld, SaveShape
 from tarry.store.rows import (
     HeldRow,
@@ -19,7 +19,7 @@ from tarry.store.rows import (
     TokenRow,
 )
 from tarry.store.rules import claims, inbox, runs
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 
 def may_be_known(send: Send) -> bool:

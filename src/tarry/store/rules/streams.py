@@ -7,7 +7,7 @@ from tarry.store import channels
 from tarry.store.requests import WriteStream
 from tarry.store.rows import ChunkRow, StreamRow
 from tarry.store.rules import runs
-from tarry.store.snapshot import Tx
+from tarry.store.tx.snapshot import Tx
 
 
 def _step_of(write_id: str) -> str:

@@ -31,7 +31,7 @@ SELECT count(*) FROM (
 SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
 
 -- name: expired_held
-SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at LIMIT 500;
+SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at LIMIT :limit;
 
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;

@@ -5,11 +5,11 @@ import secrets
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from tarry import limits
 from tarry.client import sending
 from tarry.client.runs import get_run
 from tarry.codec import fitting
 from tarry.errors import UsageError
+from tarry.model import limits
 from tarry.operating import json_input, resuming
 from tarry.store import reading
 from tarry.store.store import Store

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tarry.web.ui.timeline import Bar, Lane
 
 _MOST_FOLDS = 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tarry.clock import MICROSECOND, SECOND, to_datetime, to_micros
+from tarry.model.clock import MICROSECOND, SECOND, to_datetime, to_micros
 from tarry.operating.values import as_text
 from tarry.web.ui.visit import Page
 

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 
-from tarry.clock import SECOND
+from tarry.model.clock import SECOND
 from tarry.store import listing
 from tarry.store.store import Store
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tarry import events
-from tarry.codec.failures import Failure
+from tarry.model import events
+from tarry.model.failure import Failure
 
 Tone = Literal["running", "completed", "failed", "cancelled", "backoff", "sleep", "hook", "plain"]
 Kind = Literal["step", "timer", "hook", "run", "call"]

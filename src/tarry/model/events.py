@@ -5,9 +5,9 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from tarry.clock import to_datetime
-from tarry.codec.failures import Failure
 from tarry.errors import ErrorCode
+from tarry.model.clock import to_datetime
+from tarry.model.failure import Failure
 
 RunStatus = Literal["pending", "running", "completed", "failed", "cancelled"]
 

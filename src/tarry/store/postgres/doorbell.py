@@ -11,7 +11,7 @@ from contextvars import Context
 
 from tarry.errors import StoreError
 from tarry.store.backend import Ring, from_message, to_messages
-from tarry.store.postgres_link import Connection, Link
+from tarry.store.postgres.link import Connection, Link
 
 _PAYLOAD_BYTES = 7900
 _CHECK_SECONDS = 2.0

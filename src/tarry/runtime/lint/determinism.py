@@ -8,7 +8,7 @@ from functools import partial, reduce
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
-from tarry.runtime.references import (
+from tarry.runtime.lint.references import (
     UNKNOWN,
     Call,
     Instance,

@@ -4,8 +4,8 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 
-from tarry.durations import Span
-from tarry.events import RunStatus
+from tarry.model.durations import Span
+from tarry.model.events import RunStatus
 
 Answer = TypeVar("Answer", covariant=True)
 

@@ -9,7 +9,7 @@ import asyncpg
 
 from tarry.errors import StoreError
 from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
-from tarry.store.postgres_url import Address
+from tarry.store.postgres.url import Address
 
 T = TypeVar("T")
 _READ_BYTES = 8192

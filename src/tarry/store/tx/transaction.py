@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from tarry.commands import Request
 from tarry.errors import StoreError, TarryError
+from tarry.model.commands import Request
 from tarry.store.rows import UNLOCKED, Row
 from tarry.store.rules import RULES
 from tarry.store.rules.prefetch import prefetch
-from tarry.store.snapshot import Known, Loaded, Lookup, Missing, Tx, Values, Write
+from tarry.store.tx.snapshot import Known, Loaded, Lookup, Missing, Tx, Values, Write
 
 
 class Load(NamedTuple):

@@ -5,15 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tarry.clock import Clock
 from tarry.errors import StoreError
-from tarry.store import sqlite_statements
+from tarry.model.clock import Clock
 from tarry.store.backend import Doorbell
-from tarry.store.fifo_doorbell import FifoDoorbell
-from tarry.store.snapshot import Values
-from tarry.store.sqlite_file import SqliteFile
-from tarry.store.sqlite_thread import SqliteThread
-from tarry.store.transaction import Outcome, Transaction
+from tarry.store.sqlite import statements
+from tarry.store.sqlite.doorbell import FifoDoorbell
+from tarry.store.sqlite.file import SqliteFile
+from tarry.store.sqlite.thread import SqliteThread
+from tarry.store.tx.snapshot import Values
+from tarry.store.tx.transaction import Outcome, Transaction
 
 
 class Sqlite:
@@ -22,7 +22,7 @@ class Sqlite:
         self.clock = Clock()
         self.doorbell: Doorbell = FifoDoorbell(path)
         self._writer = SqliteThread(SqliteFile(path))
-        self._cached = sqlite_statements.RowCache()
+        self._cached = statements.RowCache()
         self._reader = SqliteThread(SqliteFile(path))
 
     def another(self) -> "Sqlite":
@@ -35,13 +35,13 @@ class Sqlite:
         def commit(file: SqliteFile) -> Outcome:
             connection = file.connection()
             with file.write_lock:
-                return sqlite_statements.transact(connection, work, self.clock.now, self._cached)
+                return statements.transact(connection, work, self.clock.now, self._cached)
 
         self._writer.post(commit, done)
 
     async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]:
         return await self._reader.call(
-            lambda file: sqlite_statements.read(file.connection(), query, parameters)
+            lambda file: statements.read(file.connection(), query, parameters)
         )
 
     async def close(self) -> None:

@@ -7,13 +7,11 @@ from functools import cache, reduce
 from operator import iadd
 from typing import Any, get_type_hints
 
+from tarry.model import bounds
 from tarry.store import sql
 from tarry.store.rows import Row, RunRow, TokenRow, WorkerRow
-from tarry.store.snapshot import Known, Values
-from tarry.store.transaction import Load, Outcome, Transaction
-
-_MOST_ROWS = 128
-_CACHED_ROWS = 4000
+from tarry.store.tx.snapshot import Known, Values
+from tarry.store.tx.transaction import Load, Outcome, Transaction
 
 
 class RowCache:
@@ -26,7 +24,7 @@ class RowCache:
     def current(self, connection: sqlite3.Connection) -> Known:
         as_of = connection, connection.execute("PRAGMA data_version").fetchone()[0]
         for rows in self._known.values():
-            if as_of != self._as_of or len(rows) > _CACHED_ROWS:
+            if as_of != self._as_of or len(rows) > bounds.CACHED_ROWS:
                 rows.clear()
         self._as_of = as_of
         return self._known
@@ -91,7 +89,7 @@ def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
     groups: list[tuple[int, Sequence[Any]]] = []
     first = 0
     while left := len(rows) - first:
-        count = min(1 << (left.bit_length() - 1), _MOST_ROWS)
+        count = min(1 << (left.bit_length() - 1), bounds.STATEMENT_ROWS)
         groups.append((count, reduce(iadd, rows[first : first + count], [])))
         first += count
     return groups

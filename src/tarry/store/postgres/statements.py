@@ -8,10 +8,10 @@ from typing import Any, get_args, get_type_hints
 from msgspec.structs import replace
 
 from tarry.store import sql
-from tarry.store.postgres_link import Connection
+from tarry.store.postgres.link import Connection
 from tarry.store.rows import UNLOCKED, Row
-from tarry.store.snapshot import Values, Write
-from tarry.store.transaction import Load, Outcome, Transaction
+from tarry.store.tx.snapshot import Values, Write
+from tarry.store.tx.transaction import Load, Outcome, Transaction
 
 _STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
 # A write without its rows, and whether there are several.

@@ -8,14 +8,15 @@ from typing import Any
 
 import asyncpg
 
-from tarry.clock import SECOND, Clock
 from tarry.errors import StoreError
-from tarry.store import postgres_statements, postgres_url, sql
+from tarry.model.clock import SECOND, Clock
+from tarry.store import sql
 from tarry.store.backend import PATIENCE_SECONDS, Doorbell
-from tarry.store.notify_doorbell import NotifyDoorbell
-from tarry.store.postgres_link import Connection, Link
-from tarry.store.snapshot import Values
-from tarry.store.transaction import Outcome, Transaction
+from tarry.store.postgres import statements, url
+from tarry.store.postgres.doorbell import NotifyDoorbell
+from tarry.store.postgres.link import Connection, Link
+from tarry.store.tx.snapshot import Values
+from tarry.store.tx.transaction import Outcome, Transaction
 
 _PATIENCE_MS = round(PATIENCE_SECONDS * 1000)
 _SETTINGS = {
@@ -69,8 +70,8 @@ def _steady() -> int:
 
 
 class Postgres:
-    def __init__(self, url: str) -> None:
-        address = postgres_url.parse(url)
+    def __init__(self, location: str) -> None:
+        address = url.parse(location)
         self.name = address.name
         self._clock = ServerClock()
         self.clock: Clock = self._clock
@@ -155,7 +156,7 @@ class Postgres:
             try:
                 if self._clock.is_stale:
                     await self._clock.synchronise(connection)
-                outcome = await postgres_statements.transact(connection, work, self.clock.now)
+                outcome = await statements.transact(connection, work, self.clock.now)
             except _RACES:
                 if time.monotonic() > give_up_at:
                     raise
@@ -168,9 +169,9 @@ class Postgres:
         async def fetch(connection: Connection) -> list[Values]:
             if not self._reader.pooled:
                 await self._configure(self._reader, connection)
-                return await postgres_statements.read(connection, query, parameters)
+                return await statements.read(connection, query, parameters)
             await connection.execute(_BEGIN_POOLED)
-            rows = await postgres_statements.read(connection, query, parameters)
+            rows = await statements.read(connection, query, parameters)
             await connection.execute("COMMIT")
             return rows
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from tarry.events import AnyEvent
+from tarry.model.events import AnyEvent
 from tarry.store.rows import Row
 
 R = TypeVar("R", bound=Row)

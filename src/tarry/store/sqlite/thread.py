@@ -15,7 +15,7 @@ import aiosqlite
 
 from tarry.errors import StoreError
 from tarry.store.backend import UnavailableError
-from tarry.store.sqlite_file import SqliteFile
+from tarry.store.sqlite.file import SqliteFile
 from tarry.store.store import resolve
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ import re
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from tarry.clock import END_OF_TIME, MICROSECOND, SECOND, to_micros
 from tarry.errors import UsageError
+from tarry.model.clock import END_OF_TIME, MICROSECOND, SECOND, to_micros
 
 Duration = float | timedelta | str | datetime
 

@@ -1,0 +1,40 @@
+"""The size of every page, batch and cache in the engine.
+
+Unlike `limits`, these refuse nothing: they only decide how work is cut up, and the engine must be
+right for any value from 1. The simulation draws each of them at random.
+"""
+
+_MIB = 2**20
+
+# One commit.
+BATCH_REQUESTS = 1000
+BATCH_BYTES = 4 * _MIB
+FLUSH_STEPS = 1000  # that one flush starts
+FLUSH_BYTES = 4 * _MIB  # of their arguments
+TAKE_RUNS = 256
+EXPIRE_POSTS = 500
+STATEMENT_ROWS = 128  # on SQLite
+CACHED_ROWS = 4000  # of each table, on SQLite
+
+# A run's log.
+LOG_ROW_EVENTS = 256
+LOG_ROW_BYTES = _MIB
+LOG_PAGE_EVENTS = 2048
+LOG_PAGE_BYTES = 4 * _MIB
+SHORT_LOG_EVENTS = 64  # a log this short is loaded along with its run
+SHORT_LOG_BYTES = 2**16
+
+# A run's inbox.
+INBOX_PAGE_MESSAGES = 256
+INBOX_PAGE_BYTES = 4 * _MIB
+READ_AHEAD = 128  # payloads that a busy body is given before it asks for them
+
+# A worker's memory.
+QUEUED_RUNS = 5000  # that wait only for a permit
+
+# Streams and listings.
+STREAM_BUFFER_CHUNKS = 1000
+STREAM_BUFFER_BYTES = _MIB
+STREAM_PAGE_CHUNKS = 1000
+STREAM_PAGE_BYTES = 4 * _MIB
+LISTING_PAGE_RUNS = 1000

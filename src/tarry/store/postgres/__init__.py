@@ -1,0 +1,1 @@
+"""The PostgreSQL backend, for many machines. It needs the extra `postgres`."""

@@ -1,0 +1,1 @@
+"""The SQLite backend, for the processes of one machine."""

@@ -1,0 +1,1 @@
+"""How a commit wakes those who wait for it, in this process and in others."""
