@@ -27,7 +27,7 @@ from tarry.cli import main as command_line
 from tarry.codec import wire
 from tarry.model import events, ids
 from tarry.model.clock import SECOND
-from tarry.store import reading, rows
+from tarry.store import reading, rows, sql
 from tarry.web import ui
 
 MARK = "#" * 26  # stands for a copy's own order number, and is as long as a run id
@@ -82,12 +82,14 @@ class Sqlite:
 
     async def execute(self, statement):
         with self.connection:
-            return self.connection.execute(statement.replace("tarry.", "")).fetchall()
+            return self.connection.execute(sql.in_dialect(statement, "sqlite")).fetchall()
 
     async def insert(self, table, records):
         marks = ",".join("?" * len(table.__struct_fields__))
         with self.connection:
-            self.connection.executemany(f"INSERT INTO {table.table} VALUES ({marks})", records)
+            self.connection.executemany(
+                f"INSERT INTO {sql.table_name(table.table)} VALUES ({marks})", records
+            )
 
 
 class Postgres:
@@ -95,11 +97,13 @@ class Postgres:
         self.connection = connection
 
     async def execute(self, statement):
-        return [tuple(row) for row in await self.connection.fetch(statement)]
+        return [
+            tuple(row) for row in await self.connection.fetch(sql.in_dialect(statement, "postgres"))
+        ]
 
     async def insert(self, table, records):
         await self.connection.copy_records_to_table(
-            table.table, schema_name="tarry", records=records
+            sql.table_name(table.table), schema_name="tarry", records=records
         )
 
 
@@ -136,7 +140,7 @@ async def make_original(store, db, workflow, ending, team):
                 await run.return_value()
         log = await run.events()
     found = {}
-    for table in rows.TABLES:
+    for table in rows.Row.__subclasses__():
         column = "id" if table is rows.RunRow else "run_id"
         if column in table.__struct_fields__:
             where = f"FROM tarry.{table.table} WHERE {column} = '{run.run_id}'"

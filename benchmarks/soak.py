@@ -26,7 +26,7 @@ import soak_load
 
 import tarry
 from tarry.store import listing
-from tarry.store.requests import Prune
+from tarry.store.rules.prune import Prune
 
 FORKS = multiprocessing.get_context("forkserver")
 # What a worker would import on first use is imported once, which keeps each kill cheap.
@@ -132,7 +132,7 @@ class Soak:
             old = listing.runs(store, before=(checked_upto, ""), limit=500)
             run_ids = [run.id async for run in old]
             pruned = await store.call(Prune(run_ids, checked_upto))
-            self.counts["runs pruned"] += pruned
+            self.counts["runs pruned"] += len(pruned)
 
     async def sample(self, worker):
         process = psutil.Process(worker.pid)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tarry.model import events
 from tarry.model.clock import SECOND
-from tarry.model.commands import Call, Send, Start
+from tarry.model.commands import NewRun
 from tarry.model.ids import short_hash
 
 
@@ -47,34 +47,22 @@ class Telemetry:
         )
 
     @contextmanager
-    def starting(self, start: Start, context: Any = None) -> Iterator[None]:
+    def starting(self, run: NewRun, context: Any = None) -> Iterator[None]:
         """The span that a run's trace hangs from."""
-        attributes = {"tarry.run_id": start.run_id, "tarry.workflow": start.workflow}
-        with self._span(f"start {start.workflow}", context, attributes):
-            start.trace = self._current()
+        attributes = {"tarry.run_id": run.run_id, "tarry.workflow": run.workflow}
+        with self._span(f"start {run.workflow}", context, attributes):
+            run.trace = self._current()
             yield
 
     @contextmanager
-    def sending(self, send: Send, context: Any = None) -> Iterator[None]:
-        with self._span("resume", context, {"tarry.token_hash": short_hash(send.token)}):
-            send.trace = send.trace or self._current()
-            if send.start is not None:
-                send.start.trace = self._current()
-            yield
-
-    def called(self, call: Call[Any], run_id: str, trace: str | None) -> None:
-        """For a child or a resume that a body is about to commit."""
-        context = self._context(run_id, trace)
-        if isinstance(call, Start):
-            with self.starting(call, context):
-                pass
-        elif isinstance(call, Send):
-            with self.sending(call, context):
-                pass
+    def sending(self, token: str, context: Any = None) -> Iterator[str | None]:
+        """Gives the span, as text for the payload to carry."""
+        with self._span("resume", context, {"tarry.token_hash": short_hash(token)}):
+            yield self._current()
 
     def step(self, run_id: str, trace: str | None, name: str, step_id: str, attempt: int) -> Any:
         attributes = {"tarry.run_id": run_id, "tarry.step_id": step_id, "tarry.attempt": attempt}
-        return self._span(f"step {name}", self._context(run_id, trace), attributes)
+        return self._span(f"step {name}", self.of_run(run_id, trace), attributes)
 
     def flushed(
         self, run_id: str, created: events.RunCreated, logged: Iterable[events.AnyEvent], now: int
@@ -84,14 +72,14 @@ class Telemetry:
                 sender = self._api.get_current_span(self._extract(event.trace)).get_span_context()
                 links = [self._api.Link(sender)] if sender.is_valid else []
                 attributes = {"tarry.run_id": run_id, "tarry.hook_id": event.hook_id}
-                context = self._context(run_id, created.trace)
+                context = self.of_run(run_id, created.trace)
                 self._tracer.start_span(
                     event.type, context, attributes=attributes, links=links
                 ).end()
             elif isinstance(event, events.RunEnded):
                 span = self._tracer.start_span(
                     f"run {created.workflow}",
-                    self._context(run_id, created.trace),
+                    self.of_run(run_id, created.trace),
                     attributes={"tarry.run_id": run_id, "tarry.ending": event.type},
                     start_time=created.time * 1000,
                 )
@@ -134,7 +122,8 @@ class Telemetry:
     def _extract(self, trace: str | None) -> Any:
         return self._propagator.extract({"traceparent": trace or ""})
 
-    def _context(self, run_id: str, trace: str | None) -> Any:
+    def of_run(self, run_id: str, trace: str | None) -> Any:
+        """The context for spans that belong to a run."""
         if trace is None:  # its starter did not trace; its spans still share one trace
             digest = blake2b(run_id.encode(), digest_size=24).hexdigest()
             trace = f"00-{digest[:32]}-{digest[32:]}-01"

@@ -10,9 +10,9 @@ import structlog
 from structlog.testing import LogCapture
 
 import tarry
-from tarry.actors.intake import Intake
-from tarry.actors.run import RunActor
 from tarry.model.ids import short_hash
+from tarry.runtime.machine import Machine
+from tarry.worker.jobs.intake import Intake
 from tests.support.http import listening
 from tests.support.waiting import result, types, until, until_logged
 
@@ -176,7 +176,8 @@ async def test_no_value_token_or_password_is_logged_at_any_level(
 
 
 @pytest.mark.parametrize(
-    ("broken", "event"), [((Intake, "serve"), "job_failed"), ((RunActor, "_turn"), "run_set_aside")]
+    ("broken", "event"),
+    [((Intake, "serve"), "job_failed"), ((Machine, "advance"), "run_set_aside")],
 )
 async def test_an_internal_error_is_logged_without_its_message_or_locals(
     wf, flow, sqlite_store, entries, monkeypatch, broken, event

@@ -150,7 +150,7 @@ async def test_other_threads_with_loops_of_their_own_use_the_open_client(wf, dou
 async def test_closing_a_client_ends_the_calls_that_wait_on_it(double, store):
     async with tarry.connect(store) as client:
         waiting = asyncio.create_task((await tarry.start(double, 1)).return_value())
-        await until(lambda: client.store.switchboard._listeners)
+        await until(lambda: client.store.switchboard._polled)
     with pytest.raises(tarry.StoreError, match="closed"):
         await asyncio.wait_for(waiting, 20)
 
@@ -249,8 +249,7 @@ async def test_health_follows_the_work_the_store_and_the_workers_life(wf, store,
 
 async def test_a_worker_whose_lease_has_lapsed_is_not_healthy(wf, sqlite_store):
     async with tarry.Worker(wf, sqlite_store, lease="50ms") as worker:
-        for job in worker.supervisor._tasks:
-            job.cancel()
+        worker.supervisor._supervising.cancel()
 
         async def is_unhealthy():
             return not (await worker.health()).healthy

@@ -4,7 +4,8 @@ import typing
 from pathlib import Path
 
 import tarry
-from tarry.model import commands, events
+from tarry.model import events
+from tarry.store.rules.calls import CallRequest
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
 PUBLIC = """
@@ -36,6 +37,6 @@ def test_the_reference_has_every_public_name_and_event_type():
     kinds = set(typing.get_args(events.AnyEvent)) - {events.CallMade}
     names = [*tarry.__all__, *tarry.testing.__all__, *tarry.web.__all__]
     names += [kind.__struct_config__.tag for kind in kinds]
-    names += [call.logged_as for call in commands.Call.__subclasses__()]
+    names += [call.logged_as for call in CallRequest.__subclasses__()]
     code = " ".join(re.findall(r"`([^`\n]+)`", REFERENCE))
     assert set(names) - set(re.findall(r"\w+", code)) == set()

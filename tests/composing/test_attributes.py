@@ -2,7 +2,7 @@ import pytest
 
 import tarry
 from tarry.model import bounds
-from tarry.store.requests import Reap
+from tarry.store.rules.leases import Reap
 from tests.support.composing import MISHAPS, Latch, Note, failure, listed, see_through
 from tests.support.waiting import result, types, until, until_logged
 
@@ -68,7 +68,7 @@ async def test_a_step_on_a_replaced_worker_cannot_overwrite_attributes(wf, worke
     async with worker() as stale:
         run = await tarry.start(flow)
         await latch.reached()
-        stale.host.draining = True  # so that it does not take the run back
+        stale.supervisor.lease.begin_draining(announce=False)  # so it does not take the run back
         async with worker() as fresh:
             await fresh.store.call(Reap(stale.store.id, gone=True))
             await until_logged(run, "hook_created")

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 import tarry
-from tarry.model.commands import Cancel
-from tarry.store.requests import Flush
+from tarry.store.rules.ending import Cancel
+from tarry.store.rules.flush import Flush
 from tarry.testing import Environment
 from tests.support.composing import (
     MISHAPS,

@@ -7,7 +7,7 @@ import pytest
 import tarry
 from tarry.model.clock import to_datetime, to_micros
 from tarry.runtime.cron import Schedule
-from tarry.store.requests import Tick
+from tarry.store.rules.starting import Tick
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Note, disturb, listed, on_clock, several

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import tarry
-from tarry.store.requests import Flush
+from tarry.store.rules.flush import Flush
 from tests.support.composing import Note, disturb, failure
 from tests.support.waiting import result, until_logged
 

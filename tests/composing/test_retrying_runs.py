@@ -6,7 +6,7 @@ import pytest
 import tarry
 from tarry.model.clock import SECOND
 from tarry.model.events import decode_events
-from tarry.store.requests import Retry
+from tarry.store.rules.retry import Retry
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Latch, Note, cancellation, disturb, failure, listed, on_clock
 from tests.support.waiting import result, types, until_logged

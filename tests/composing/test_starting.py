@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 import tarry
-from tarry.model.commands import Start
+from tarry.store.rules.starting import Start
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Note, cancellation, disturb, failure, listed, on_clock, several
 from tests.support.waiting import result, types, until_logged
@@ -40,7 +40,7 @@ async def test_a_key_returns_the_first_run_however_it_ended(worker, echo):
 async def test_racing_starts_of_one_key_make_one_run(worker, echo):
     keyed = echo.with_options(key="once")
     async with several(worker, 3) as workers:
-        requests = [(each, keyed.start_request((), {}, 0)) for each in workers * 5]
+        requests = [(each, Start(keyed.new_run((), {}, 0))) for each in workers * 5]
         run_ids = await asyncio.gather(*(each.store.call(start) for each, start in requests))
         assert set(run_ids) == {info.run_id for info in await listed()}
         assert len(set(run_ids)) == 1

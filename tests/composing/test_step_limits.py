@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 import tarry
-from tarry.store.requests import SetPermits
+from tarry.store.rules.permits import SetPermits
+from tarry.store.rules.starting import Start
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Latch, cancellation, disturb, on_clock, several
 from tests.support.waiting import result, until, until_logged
@@ -18,8 +19,7 @@ def fan_out(wf, step):
 
 
 async def start_on(worker, flow, *args):
-    start = flow.start_request(args, {}, worker.store.clock.now())
-    start.owner = worker.host.id
+    start = Start(flow.new_run(args, {}, worker.store.clock.now()), worker.store.id)
     return tarry.get_run(await worker.store.call(start))
 
 
@@ -115,14 +115,8 @@ async def test_a_wish_made_while_the_queue_is_being_left_is_not_forgotten(wf, wo
     @wf.step(concurrency=1)
     async def limited() -> None: ...
 
-    class Waiter:
-        poked = False
-
-        def poke(self):
-            self.poked = True
-
     async with worker() as one:
-        gate, waiter = one.host.gate_for(limited), Waiter()
+        gate, waiter = one.supervisor.gates.of(limited), (woken := asyncio.Event()).set
         met = disturb(one, SetPermits, ["fail"])
         one.store.backend.doorbell.poll_seconds = 3600
         gate.take(waiter, 1)
@@ -130,7 +124,7 @@ async def test_a_wish_made_while_the_queue_is_being_left_is_not_forgotten(wf, wo
         gate.take(waiter, 0)
         await asyncio.sleep(0)  # the store is being told that no permit is wanted
         gate.take(waiter, 1)
-        await until(lambda: waiter.poked)
+        await until(woken.is_set)
         assert gate.take(waiter, 1) == 1
 
 

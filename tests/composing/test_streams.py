@@ -5,7 +5,7 @@ from datetime import date
 import pytest
 
 import tarry
-from tarry.store.requests import WriteStream
+from tarry.store.rules.streams import WriteStream
 from tests.support.composing import Latch, Note, disturb, failure
 from tests.support.waiting import result, until
 
@@ -49,7 +49,7 @@ async def test_a_reader_on_another_client_is_woken_for_each_chunk_and_at_the_end
         chunks = (await tarry.start(flow)).readable()
         for text in ("one", "two", None):
             reading = asyncio.ensure_future(anext(chunks, None))
-            await until(lambda: reader.store.switchboard._listeners and reader.store.is_idle)
+            await until(lambda: reader.store.switchboard._polled and reader.store.is_idle)
             turns.put_nowait(text)
             assert await reading == text
 

@@ -7,7 +7,7 @@ import structlog
 
 from tarry.model import durations
 from tarry.model.clock import Clock
-from tarry.store.postgres.backend import ServerClock
+from tarry.store.postgres.clock import ServerClock
 from tests.hooks.support import Note
 
 

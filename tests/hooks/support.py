@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import dataclass
 
 import tarry
-from tarry.store import requests
 from tarry.store.backend import UnavailableError
+from tarry.store.rules.flush import Flush
 from tests.support.waiting import result, until_logged
 
 
@@ -57,7 +57,7 @@ async def owner(token):
 
 
 def is_flush(request):
-    return isinstance(request, requests.Flush)
+    return isinstance(request, Flush)
 
 
 def is_final(request):
@@ -101,9 +101,9 @@ class Tap:
         return self._catch
 
     def _intercept(self, work, done):
-        self.requests += work._requests
+        self.requests += work.requests
         catch = self._catch
-        if catch is None or not catch.times or not any(map(catch.matches, work._requests)):
+        if catch is None or not catch.times or not any(map(catch.matches, work.requests)):
             return self._transact(work, done)
         if catch.skip:
             catch.skip -= 1

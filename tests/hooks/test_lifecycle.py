@@ -3,12 +3,15 @@
 import asyncio
 import base64
 import re
+from functools import partial
 
 import pytest
 
 import tarry
 from tarry.model.commands import CreateHook
-from tarry.runtime import machine
+from tarry.runtime.hooks import generate_token
+from tarry.runtime.machine import Machine, News
+from tarry.store.rules.starting import Start
 from tests.hooks.support import Note, Tap, carries, life, outcome, owner, started
 from tests.support.waiting import result, types, until, until_logged
 
@@ -347,17 +350,18 @@ async def test_the_log_and_the_run_id_do_not_give_away_a_generated_token(wf, wor
         await Note.wait()
 
     def first_token(run, secret, log):
-        replayed = machine.Machine(flow, run.run_id, secret, stored=len(log))
-        for event in log:
-            replayed.apply(event)
-        tokens.extend(hook.token for hook in replayed.hooks.values())
+        make_token = partial(generate_token, secret)
+        replayed = Machine(flow, run.run_id, log[0], make_token=make_token, stored=len(log))
+        replayed.advance(log)
+        output = replayed.advance(News(lambda: 0, [], 0, False, []))
+        tokens.extend(create.token for create in output.commands)
         replayed.drop()
 
     async with worker() as running:
         tap, tokens = Tap(running), []
         run = await started(flow)
         *log, created = await run.events()
-        secret = next(each.entropy[:32] for each in tap.requests if hasattr(each, "entropy"))
+        secret = next(each.run.entropy[:32] for each in tap.requests if isinstance(each, Start))
         for guess in (secret, b"", log[0].seed):
             asyncio.get_running_loop().call_soon(first_token, run, guess, log)
         await until(lambda: len(tokens) == 3)

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import tarry
-from tarry.store import requests
+from tarry.store.rules.prune import Prune
 from tests.hooks.support import Note, life, outcome, received, started, texts
 from tests.support.waiting import result, until, until_logged
 
@@ -180,7 +180,7 @@ async def test_one_id_held_for_two_tokens_reaches_both_and_is_freed_with_the_run
                 assert await Note(token + round_).post(token, "id") is None
             run = await tarry.start(both)
             assert await result(run) == [f"a{round_}", f"b{round_}"]
-            assert await running.store.call(requests.Prune([run.run_id], 2**62)) == 1
+            assert await running.store.call(Prune([run.run_id], 2**62)) == [run.run_id]
 
 
 async def test_a_bad_post_writes_nothing(worker, collect):

@@ -6,7 +6,9 @@ import tarry
 from tarry.codec import shapes, wire
 from tarry.model import bounds, events
 from tarry.model.commands import CreateHook, DisposeHook
-from tarry.store import reading, requests
+from tarry.store import reading
+from tarry.store.custody import Fence
+from tarry.store.rules.flush import Flush
 from tests.hooks.support import Note, life, outcome, owner, started
 from tests.support.waiting import result, until_logged
 
@@ -19,7 +21,9 @@ class Log:
 
     async def add(self, *facts, commands=()):
         run = await reading.run(self._store, self.run.run_id)
-        flush = requests.Flush(run.id, run.epoch, [*facts], [*commands], [], run.mail_taken)
+        flush = Flush(
+            fence=Fence.of(run), facts=[*facts], commands=[*commands], taken_upto=run.mail_taken
+        )
         flush.applied = run.length + len(facts)
         await self._store.call(flush)
 

@@ -8,7 +8,9 @@ from ulid import ULID
 
 import tarry
 from tarry.model.commands import DisposeHook
-from tarry.store import requests
+from tarry.store.rules.flush import Flush
+from tarry.store.rules.ownership import Release
+from tarry.store.rules.prune import Prune
 from tests.hooks.support import (
     Note,
     Tap,
@@ -36,7 +38,7 @@ async def test_a_payload_sent_with_no_worker_up_wakes_the_run(worker, store, col
     assert (hook.token, hook.run_id) == ("a", run.run_id)
 
 
-@pytest.mark.parametrize("during", [requests.Flush, requests.Release])
+@pytest.mark.parametrize("during", [Flush, Release])
 async def test_a_payload_that_lands_as_the_run_goes_to_rest_wakes_it(
     worker, store, collect, during
 ):
@@ -197,7 +199,7 @@ async def test_an_id_is_free_again_once_its_run_is_pruned(worker, collect):
         first = await started(collect, "a")
         await Note("x").resume("a", "id")
         await result(first)
-        assert await running.store.call(requests.Prune([first.run_id], 2**62)) == 1
+        assert await running.store.call(Prune([first.run_id], 2**62)) == [first.run_id]
         second = await started(collect, "a")
         await Note("y").resume("a", "id")
         assert await result(second) == ["y"]
@@ -419,8 +421,8 @@ async def test_a_cancelled_timer_wakes_nothing(wf, worker, collect, skip_time):
         await until_logged(
             await tarry.start(collect.with_options(delay="1ms"), "b"), "hook_created"
         )
-        assert run.run_id not in running.host.residents.by_id
-        assert run.run_id not in [each.run_id for each in filter(is_flush, tap.requests)]
+        assert run.run_id not in running.supervisor.residents.by_id
+        assert run.run_id not in [each.fence.run_id for each in filter(is_flush, tap.requests)]
         await Note().resume("a")
         await result(run)
         assert await types(run, "wait") == ["wait_created"]

@@ -3,7 +3,7 @@
 import pytest
 
 import tarry
-from tarry.store import requests
+from tarry.store.rules.prune import Prune
 from tests.hooks.support import Note, life, outcome, owner, started
 from tests.support.waiting import result, until_logged
 
@@ -80,7 +80,7 @@ async def test_a_retained_token_takes_no_payloads_and_is_not_pruned(worker, once
             await Note().post("a", start=once.bind("second"))
         assert await owner("a") == "ended"
         assert (await Note().post("a", "id")).run_id == first.run_id
-        assert await running.store.call(requests.Prune([first.run_id], 2**62)) == 0
+        assert await running.store.call(Prune([first.run_id], 2**62)) == []
         skip_time("2h")
         second = await Note().post("a", start=once.bind("second", "wait"))
         assert await result(second) == "second"

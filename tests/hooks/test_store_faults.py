@@ -7,9 +7,14 @@ from contextlib import asynccontextmanager
 import pytest
 
 import tarry
-from tarry.actors import run as run_actor
-from tarry.model.commands import DisposeHook, Send
-from tarry.store import reading, requests
+from tarry.actors.run import actor as run_actor
+from tarry.model.commands import DisposeHook
+from tarry.store import reading
+from tarry.store.custody import Fence
+from tarry.store.rules.flush import Flush, Flushed
+from tarry.store.rules.leases import Reap
+from tarry.store.rules.ownership import Release, Take
+from tarry.store.rules.sending import Send
 from tests.hooks.support import (
     FAULTS,
     Note,
@@ -34,7 +39,7 @@ def worker(worker):
     async def polling():
         async with worker() as running:
             running.store.backend.doorbell.poll_seconds = 0.05
-            running.supervisor.intake.wakeup.ring()
+            running.supervisor.look_now()
             yield running
 
     return polling
@@ -62,7 +67,7 @@ def chain(wf):
 
 
 def is_a_runs_write(request):
-    return isinstance(request, requests.Flush | requests.Take | requests.Release)
+    return isinstance(request, Flush | Take | Release)
 
 
 async def finish_chain(run, token, shape):
@@ -174,7 +179,7 @@ async def test_stale_worker_neither_revives_a_hook_nor_frees_its_successor(
         run = await tarry.start(flow)
         await write.reached.wait()
         async with worker() as fresh:
-            await fresh.store.call(requests.Reap(stale.store.id, gone=True))
+            await fresh.store.call(Reap(stale.store.id, gone=True))
             await until_logged(run, "hook_created", 2)
             successor = run
             if successor_in == "another run":
@@ -182,7 +187,7 @@ async def test_stale_worker_neither_revives_a_hook_nor_frees_its_successor(
                 await until_logged(successor, "hook_created")
             before = await life(run), await tarry.get_hook_by_token("a")
             write.release()
-            await until(lambda: run.run_id not in stale.host.residents.by_id)
+            await until(lambda: run.run_id not in stale.supervisor.residents.by_id)
             assert (await life(run), await tarry.get_hook_by_token("a")) == before
             await Note("x").resume("a")
             assert await result(successor) == ["x"]
@@ -199,10 +204,10 @@ async def test_a_disposal_frees_only_its_own_hooks_claim(wf, worker, store, coll
         successor = await started(collect, "a")
     async with tarry.connect(store) as client:
         (old,) = await until_logged(run, "hook_created")
-        epoch = (await reading.run(client.store, run.run_id)).epoch
+        fence = Fence.of(await reading.run(client.store, run.run_id))
         again = [DisposeHook(old.hook_id, "a", 0, None)]
-        answer = await client.store.call(requests.Flush(run.run_id, epoch, [], again, [], 0))
-        assert isinstance(answer, requests.Flushed)
+        answer = await client.store.call(Flush(fence=fence, commands=again, taken_upto=0))
+        assert isinstance(answer, Flushed)
         assert await owner("a") == successor.run_id
 
 

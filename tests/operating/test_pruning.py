@@ -1,12 +1,10 @@
-import sqlite3
-from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
 
 import tarry
 from tarry.operating import hooks, pruning
-from tarry.store import rows
+from tests.support.databases import TABLES, query
 from tests.support.waiting import result, until_logged
 
 wf = tarry.Workflows()
@@ -62,17 +60,8 @@ async def left():
 
 
 async def tables_with_rows(store):
-    names = [table.table for table in rows.TABLES]
-    if store.startswith("sqlite"):
-        with closing(sqlite3.connect(store.removeprefix("sqlite:///"))) as database:
-            return {name for name in names if database.execute(f"SELECT 1 FROM {name}").fetchone()}
-    import asyncpg
-
-    connection = await asyncpg.connect(store)
-    try:
-        return {name for name in names if await connection.fetch(f"SELECT 1 FROM tarry.{name}")}
-    finally:
-        await connection.close()
+    names = [table.table for table in TABLES]
+    return {name for name in names if await query(store, f"SELECT 1 FROM tarry.{name}")}
 
 
 async def test_a_pruned_run_leaves_no_row_and_frees_its_key(store):

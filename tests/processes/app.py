@@ -165,6 +165,15 @@ async def never_suspends() -> None:
         _UNSEEN["nap"](0.01)
 
 
+@wf.workflow
+async def spins_when_unwound() -> None:
+    try:
+        await Note.wait("spinner")
+    finally:
+        while True:
+            _UNSEEN["nap"](0.01)
+
+
 # The next release: `hold` gains a step ahead of its hook, and there is a new workflow.
 changed = tarry.Workflows()
 

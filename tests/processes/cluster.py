@@ -13,7 +13,7 @@ import psutil
 import tarry
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
-from tarry.store.sqlite.file import WriteLock
+from tarry.store.sqlite.lock import WriteLock
 from tests.processes import app
 from tests.support.databases import is_sqlite, path_of
 from tests.support.waiting import until
@@ -39,7 +39,7 @@ class Trap(NamedTuple):
 
         def trapped(work, done):
             nonlocal seen
-            matches = any(type(request) is self.request for request in work._requests)
+            matches = any(type(request) is self.request for request in work.requests)
             seen += matches
             if not matches or seen != self.count:
                 return transact(work, done)

@@ -43,6 +43,21 @@ async def test_body_that_hangs_three_workers_is_failed_and_its_neighbour_is_not(
     assert await result(neighbour) == [1]
 
 
+async def test_hang_in_an_evicted_body_is_not_blamed_on_the_run_that_displaced_it(cluster):
+    async def hangs(run):
+        return (await reading.run(current().store, run.run_id)).extras().hangs
+
+    worker = await cluster.worker(lease=SHORT_LEASE, max_resident=1)
+    guilty = await tarry.start(app.spins_when_unwound)
+    await tarry.get_hook_by_token("spinner", wait=20)
+    bystander = await tarry.start(app.hold, "bystander")
+    assert guilty.run_id in await worker.until_warned("loop_blocked")
+    assert guilty.run_id in await worker.until_warned("workflow_hung")
+    await Note(1).resume("bystander", wait=20)
+    assert await result(bystander) == [1]
+    assert (await hangs(guilty), await hangs(bystander)) == (1, 0)
+
+
 async def test_bad_values_and_failures_spare_the_runs_that_share_their_commits(wf, worker):
     @wf.step(max_retries=0)
     async def produce(kind: str):

@@ -7,8 +7,8 @@ import signal
 import pytest
 
 import tarry
-from tarry.model.commands import Send
-from tarry.store.requests import Flush
+from tarry.store.rules.flush import Flush
+from tarry.store.rules.sending import Send
 from tests.processes import app
 from tests.processes.app import Note
 from tests.processes.cluster import SHORT_LEASE, Trap

@@ -15,13 +15,13 @@ import pytest
 
 import tarry
 import tarry.store.postgres.backend
-from tarry.model.commands import Send
-from tarry.store import sql
+from tarry.store.rules.sending import Send
 from tests.processes import app
 from tests.processes.app import Note
 from tests.processes.cluster import Trap
 from tests.support import postgres
 from tests.support.databases import be_impatient, is_sqlite, query
+from tests.support.older import make_format_1
 from tests.support.waiting import result, until, until_logged
 
 
@@ -69,7 +69,7 @@ async def full_disk(store, *children):
         store,
         """CREATE FUNCTION tarry.no_room() RETURNS trigger LANGUAGE plpgsql
            AS $$ BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END $$;
-           CREATE TRIGGER no_room BEFORE INSERT OR UPDATE ON tarry.runs
+           CREATE TRIGGER no_room BEFORE INSERT OR UPDATE ON tarry.runs_v2
            FOR EACH ROW EXECUTE FUNCTION tarry.no_room()""",
     )
     try:
@@ -215,28 +215,23 @@ async def test_everything_works_behind_pgbouncer_in_transaction_mode(
         await connection.close()
 
 
-async def open_with_the_others(tell, store, later_migration):
-    known = sql.migrations
-    sql.migrations = lambda dialect: known(dialect) + later_migration
+async def open_with_the_others(tell, store):
     tell("ready")
     await app.until_open()
-    async with tarry.connect(store):
+    async with tarry.Worker(tarry.Workflows(), store):
         return (await tarry.start(app.where)).run_id
 
 
 @pytest.mark.parametrize("store_is", ["new", "due for a migration"])
 async def test_processes_that_open_a_store_at_once_all_succeed(cluster_on, blank_store, store_is):
-    later = []
     if store_is != "new":
-        async with tarry.connect(blank_store):
-            table = "later" if is_sqlite(blank_store) else "tarry.later"
-            later = [[f"CREATE TABLE {table} (n BIGINT)", f"INSERT INTO {table} VALUES (1)"]]
+        await make_format_1(blank_store)
     cluster = cluster_on(blank_store)
-    openers = [cluster.spawn(open_with_the_others, blank_store, later) for _ in range(8)]
+    openers = [cluster.spawn(open_with_the_others, blank_store) for _ in range(8)]
     for opener in openers:
         await opener.answer()
     app.open_gate()
     started = sorted([(await opener.answer(),) for opener in openers])
-    assert await query(blank_store, "SELECT id FROM tarry.runs ORDER BY id") == started
-    if later:
-        assert await query(blank_store, "SELECT n FROM tarry.later") == [(1,)]
+    stored = await query(blank_store, "SELECT id FROM tarry.runs ORDER BY id")
+    assert set(started) <= set(stored)
+    assert len(stored) == len(started) + (0 if store_is == "new" else 9)

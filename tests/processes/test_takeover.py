@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 import tarry
-from tarry.store.requests import Flush
+from tarry.store.rules.flush import Flush
 from tests.processes import app
 from tests.processes.app import Note
 from tests.processes.cluster import LONG_LEASE, SHORT_LEASE, Trap

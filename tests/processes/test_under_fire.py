@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import tarry
-from tarry.store.requests import Flush
+from tarry.store.rules.flush import Flush
 from tests.processes import app
 from tests.processes.app import Note
 from tests.processes.cluster import Trap

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import tarry
-from tarry.runtime import loop
+from tarry.runtime.loop import event_loop
 from tests.runtime import asyncio_flows
 from tests.runtime.asyncio_flows import OUTCOMES, Go, at_once, echo, is_right
 from tests.support.waiting import result
@@ -105,7 +105,7 @@ async def test_a_use_that_cannot_replay_is_refused_at_its_line(wf, worker):
 
 
 async def test_a_body_that_spins_on_the_loop_fails(wf, worker, monkeypatch):
-    monkeypatch.setattr(loop, "_ROUNDS_WITHOUT_SUSPENDING", 100)
+    monkeypatch.setattr(event_loop, "_ROUNDS_WITHOUT_SUSPENDING", 100)
 
     @wf.workflow
     async def flow():

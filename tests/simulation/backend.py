@@ -6,37 +6,40 @@ from functools import cache
 
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
+from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.backend import UnavailableError
-from tarry.store.rows import TABLES
+from tarry.store.backend import NoRoomError, UnavailableError
 from tarry.store.sqlite import statements as sqlite_statements
 from tarry.store.tx.transaction import Outcome
+from tarry.store.waking.notices import from_lines, to_messages
+from tests.support.databases import TABLES
 
 
 @cache
 def _shared_database():
     # One for all histories, as preparing the statements anew would cost a tenth of each.
     database = sqlite3.connect(":memory:", isolation_level=None, cached_statements=1024)
-    for statements in sql.migrations("sqlite"):
-        database.executescript(";".join(statements))
+    database.executescript(";".join(sql.migration("sqlite", 0)))
     return database
 
 
 def empty_database():
     database = _shared_database()
     for table in TABLES:
-        database.execute(f"DELETE FROM {table.table}")
+        database.execute(f"DELETE FROM {sql.table_name(table.table)}")
     return database
 
 
 class FaultyBackend:
     name = "simulated"
+    format = FORMAT
 
     def __init__(self, node):
         self._node = node
         self._cluster = node.cluster
         self.clock = Clock()
         self.doorbell = LossyDoorbell(node)
+        self._cached = sqlite_statements.RowCache()
 
     async def open(self, *, create):
         pass
@@ -45,12 +48,15 @@ class FaultyBackend:
         pass
 
     def transact(self, work, done):
+        self._cluster.ledger.submitted(self._node, work.requests)
         self._node.call_later(self._cluster.latency(), self._commit, work, done)
 
     def _commit(self, work, done):
         cluster, node = self._cluster, self._node
         if node.is_cut_off or cluster.strikes("failed commit", node):
             answer = UnavailableError("The commit failed.")
+        elif cluster.strikes("refused commit", node):
+            answer = NoRoomError("The disk is full.")
         else:
             answer = self._apply(work)
             if isinstance(answer, Outcome) and answer.tx.logged:
@@ -61,12 +67,18 @@ class FaultyBackend:
 
     def _apply(self, work):
         cluster = self._cluster
+        # All processes share one connection, so SQLite cannot tell when another has committed.
+        if cluster.last_writer is not self:
+            self._cached.forget()
+        cluster.last_writer = self
         try:
-            outcome = sqlite_statements.transact(cluster.database, work, self.clock.now)
+            outcome = sqlite_statements.transact(
+                cluster.database, work, self.clock.now, self._cached
+            )
         except sqlite3.Error as error:
             cluster.ledger.violation("no internal error", f"the database refused: {error}")
             return StoreError(str(error))
-        cluster.ledger.committed(self._node, work._requests, outcome)
+        cluster.ledger.committed(self._node, work, outcome)
         return outcome
 
     async def read(self, query, parameters):
@@ -89,11 +101,13 @@ class LossyDoorbell:
     async def open(self, own_id, heard):
         self._node.id, self._node.heard = own_id, heard
 
-    def ring(self, rings):
-        cluster = self._cluster
+    def send(self, notices):
+        cluster, (text,) = self._cluster, to_messages(notices, 2**30)
         for other in cluster.nodes:
             if other is not self._node and other.heard and not cluster.strikes("lost doorbell"):
-                other.call_later(cluster.latency(), other.hear, rings)
+                other.call_later(
+                    cluster.latency(), other.hear, from_lines(text.decode().splitlines())
+                )
 
     def is_gone(self, other_id):
         cluster = self._cluster

@@ -14,6 +14,7 @@ from tests.simulation.timeline import Process
 LEASE_SECONDS = 2.0
 _LINK_FAULTS = {
     "failed commit": (0, 0.03, 0.2),
+    "refused commit": (0, 0, 0.05),
     "lost answer": (0, 0.03, 0.2),
     "failed read": (0, 0.1),
     "lost doorbell": (0, 0.3, 1),
@@ -57,9 +58,9 @@ class Node(Process):
             await self.client.__aexit__()
         self.crash()
 
-    def hear(self, rings):
-        for channel, detail in rings if self.heard else ():
-            self.heard(channel, detail)
+    def hear(self, notices):
+        for notice in notices if self.heard else ():
+            self.heard(notice)
 
     def call(self, work):
         async def in_process():
@@ -109,6 +110,7 @@ class Cluster:
         self.apps = apps
         self.director = Process(timeline)  # runs the stories, and nothing befalls it
         self.nodes = []
+        self.last_writer = None
         self.is_over = self.is_calm = self.is_deployed = False
         self.sees_deaths = random.random() < 0.5  # as on SQLite; PostgreSQL waits for the lease
         self._odds = {fault: random.choice(odds) for fault, odds in _LINK_FAULTS.items()}
@@ -193,13 +195,6 @@ class Cluster:
     def close(self):
         self.is_over = self.is_calm = True
         for process in self.timeline.processes:
-            if isinstance(process, Node) and process.client.host is not None:
-                process.call_soon(_drop_runs, process.client.host)
+            if isinstance(process, Node) and process.client.supervisor is not None:
+                process.call_soon(process.client.supervisor.let_go)
         self.timeline.close()
-
-
-def _drop_runs(host):
-    host.draining = True
-    host.store.switchboard.unlisten(host.id, host.hear)
-    for actor in list(host.residents.by_id.values()):
-        actor.leave()

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from random import Random
 from unittest.mock import patch
 
+from tarry.model import bounds
 from tarry.model.clock import SECOND
 from tarry.runtime.definitions import by_name
 from tests.simulation import hook_stories, improvising, invariants, run_stories, workflows
@@ -33,7 +34,8 @@ class _Logger:
 def simulate(seed, stories=None):
     """Returns the history's ledger, with any violations in it."""
     random = Random(seed)
-    stories = stories or [*random.sample(list(STORIES), 2), "improvisation"]
+    names = list(STORIES)  # the first goes round, so that any range of seeds tells them all
+    stories = stories or [names[seed % len(names)], random.choice(names), "improvisation"]
     timeline, database = Timeline(), empty_database()
     ledger = Ledger(timeline, database, stories)
     timeline.on_error = ledger.loop_error
@@ -50,15 +52,27 @@ def simulate(seed, stories=None):
     return ledger
 
 
+def _draw_bounds(random):
+    """Some histories keep the real sizes. In the others, tiny workloads pass some or all bounds."""
+    odds = random.choice((0, 0.2, 0.5, 1))
+    return {
+        name: random.choice((1, 60, 300) if name.endswith("BYTES") else (1, 2, 3, 7))
+        for name in vars(bounds)
+        if name.isupper() and not name.startswith("_") and random.random() < odds
+    }
+
+
 def _world_replaced(timeline, ledger, entropy):
     stand_ins = {
         "time.time_ns": lambda: timeline.now * 1000,
         "os.urandom": entropy.randbytes,  # ids
         "random._urandom": entropy.randbytes,  # secrets, and the jitter of retries
         "tarry.logs.get_logger": lambda: _Logger(ledger),
-        "tarry.actors.watchdog.Watchdog.start": lambda watchdog: None,
-        "tarry.model.bounds.READ_AHEAD": entropy.choice((1, 128)),  # 1: every backlog is long
+        "tarry.worker.watchdog.Watchdog.start": lambda watchdog: None,
     }
+    for name, size in _draw_bounds(entropy).items():
+        stand_ins[f"tarry.model.bounds.{name}"] = size
+        ledger.note(name, size)
     stack = ExitStack()
     for name, stand_in in stand_ins.items():
         stack.enter_context(patch(name, stand_in))

@@ -8,6 +8,7 @@ from tarry.model import events
 from tarry.model.clock import SECOND
 from tarry.web import webhooks as webhook_app
 from tests.simulation import workflows
+from tests.simulation.cluster import Unanswered
 from tests.simulation.workflows import Note
 
 _MOVES = ("create", "create", "dispose", "dispose", "await", "await", "step", "sleep", "close")
@@ -28,6 +29,50 @@ async def inbox(stage):
     seen, accepted = await stage.outcome(run), stage.accepted_texts()
     stage.expect(set(relayed) <= set(accepted), "a workflow's resumes arrive", accepted)
     stage.expect(seen == accepted, "the body gets each payload once, in order", seen, accepted)
+
+
+async def _send_in_a_row(stage, texts, wait=None):
+    """One process makes all the sends, in order, without waiting for any answer."""
+    pauses = [stage.random.choice((0, 0, 0, 0.01, 0.05)) for _ in texts]
+
+    async def send_all():
+        sends = []
+        for text, pause in zip(texts, pauses, strict=True):
+            sends.append(asyncio.create_task(Note(text).resume(stage.token, text, wait)))
+            await asyncio.sleep(pause)
+        return await asyncio.gather(*sends, return_exceptions=True)
+
+    return await stage.cluster.attempt(send_all)
+
+
+async def burst(stage):
+    """Many payloads at once, to a body that takes one, disposes its hook and goes on."""
+    run = await stage.start(workflows.auction, stage.token)
+    await stage.hook_of(run)
+    while not stage.accepted_texts():
+        with suppress(Unanswered):
+            await _send_in_a_row(stage, [str(number) for number in range(12)])
+    first = await stage.outcome(run)
+    stage.expect([first] == stage.accepted_texts()[:1], "the first payload wins", first)
+
+
+async def early_sends(stage):
+    """Sends that wait for a hook, which appears while they are being made."""
+
+    async def start_late():
+        await stage.dawdle(0.2)
+        return await stage.start(workflows.collect, stage.token, 99, 0, [])
+
+    async def send():
+        with suppress(Unanswered):
+            return await _send_in_a_row(stage, [f"{number:02}" for number in range(12)], wait=60)
+
+    run, answers = await asyncio.gather(start_late(), send())
+    await stage.insist(Note("end").resume, stage.token, "end", wait=60)
+    seen = await stage.outcome(run)
+    stage.expect(seen == sorted(seen), "one process's sends keep their order", seen)
+    told = [f"{n:02}" for n, answer in enumerate(answers or ()) if isinstance(answer, tarry.Hook)]
+    stage.expect(set(told) <= set(seen), "an acknowledged resume is accepted, by one run", seen)
 
 
 async def contention(stage):
@@ -159,4 +204,14 @@ async def _call_webhook_app(token, text):
     return outgoing[0]["status"], outgoing[1]["body"]
 
 
-STORIES = [inbox, contention, retention, sessions, early_posts, questions, webhooks]
+STORIES = [
+    inbox,
+    burst,
+    early_sends,
+    contention,
+    retention,
+    sessions,
+    early_posts,
+    questions,
+    webhooks,
+]

@@ -1,12 +1,14 @@
 """What must hold of every history, whatever its stories were."""
 
 from collections import Counter, defaultdict
+from functools import partial
 
 from tarry.codec import wire
 from tarry.errors import ReplayDivergenceError
 from tarry.model import events
 from tarry.model.clock import SECOND
-from tarry.runtime.machine import Machine
+from tarry.runtime.hooks import generate_token
+from tarry.runtime.machine import Machine, News
 from tests.simulation import workflows
 
 _HOUR = 3600 * SECOND
@@ -120,16 +122,17 @@ def check_replays(ledger, known):
         machine = Machine(
             known[run.workflow],
             run_id,
-            run.secret,
+            log[0],
+            make_token=partial(generate_token, run.secret),
             stored=len(log),
             applied=len(log),
-            patches=run.extras().patches,
+            choices=run.extras().choices(),
         )
         try:
-            for event in log:
-                machine.apply(event)
+            machine.advance(log)
             if _was_ended_by_its_body(log):
-                replayed = _essence(machine.ending)
+                closing = machine.advance(News(lambda: 0, [], 0, False, [])).closing
+                replayed = _essence(closing and closing.ending)
                 is_same = replayed == _essence(recorded)
                 ledger.expect(
                     is_same, "a log replays to the same result", run_id, replayed, recorded

@@ -2,15 +2,23 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from tarry.model import commands, events
 from tarry.model.clock import SECOND
-from tarry.store import requests
+from tarry.store import sql
+from tarry.store.custody import Stale
 from tarry.store.rows import LogRow, RunRow, TokenRow, WorkerRow
+from tarry.store.rules.flush import Flushed
+from tarry.store.rules.permits import Grant, SetPermits
+from tarry.store.rules.sending import Send
+from tarry.store.rules.starting import Tick
 from tests.simulation.timeline import BEGINNING
+from tests.support.tokens import tokens_in
 
-_ALARMING_LOGS = ("job_failed", "run_set_aside")
+_ALARMING_LOGS = ("job_failed", "run_set_aside", "store_went_back")
+_MOST_PASSES = 6
 
 
 class Violation(NamedTuple):
@@ -32,7 +40,7 @@ class Commit(NamedTuple):
 
 class Accepted(NamedTuple):
     at: int
-    send: commands.Send
+    send: Send
     run_id: str | None  # None if a workflow sent it, or if it was held for a later hook
     hook_id: str | None
 
@@ -95,8 +103,16 @@ class Ledger:
     def loop_error(self, context):
         self.violation("no internal error", f"{context['message']}: {context.get('exception')!r}")
 
-    def committed(self, node, batch, outcome):
-        now, logged, moves_claims = outcome.tx.now, [], False
+    def submitted(self, node, batch):
+        actors = node.client.tokens.by_token
+        for request in batch:
+            for token in tokens_in(request):
+                is_enrolled = request in actors.get(token, ())
+                self.expect(is_enrolled, "a token's operations go through its actor", request)
+
+    def committed(self, node, work, outcome):
+        batch, now, logged, moves_claims = work.requests, outcome.tx.now, [], False
+        self.expect(work.passes <= _MOST_PASSES, "a commit takes few passes", work.passes, batch)
         for request, answer in zip(batch, outcome.answers, strict=True):
             self._answered(now, request, answer)
             self.note(node.name, type(request).__name__, _subject(request), _verdict(answer))
@@ -104,7 +120,11 @@ class Ledger:
             verb, table, rows = write.verb, write.table, write.rows
             moves_claims |= table is TokenRow
             if (verb, table) == ("insert", LogRow):
-                for run_id, log, _, data in rows:
+                for run_id, log, upto, _ in rows:  # as stored, with no stand-ins for values
+                    ((data,),) = self._query(
+                        "SELECT events FROM tarry.log WHERE run_id = ? AND log = ? AND upto = ?",
+                        (run_id, log, upto),
+                    )
                     logged += [Logged(now, run_id, log, e) for e in events.decode_events(data)]
             elif (verb, table) == ("delete", WorkerRow):
                 for (worker,) in rows:
@@ -113,19 +133,19 @@ class Ledger:
             self.logs[run_id, log].append(event)
             self.note("   ", run_id, log, event)
         for request in batch:
-            if isinstance(request, requests.Tick) and (request.start.run_id, 0) in self.logs:
-                self.ticks[request.start.run_id] = request.tick
+            if isinstance(request, Tick) and (request.start.run.run_id, 0) in self.logs:
+                self.ticks[request.start.run.run_id] = request.tick
         if logged or moves_claims:
-            live = self._database.execute("SELECT token, hook_id FROM tokens WHERE live = 1")
+            live = self._query("SELECT token, hook_id FROM tarry.tokens WHERE live = 1")
             self.commits.append(Commit(logged, dict(live)))
 
     def _answered(self, now, request, answer):
         if isinstance(answer, Exception):
             self.expect(answer.__cause__ is None, "no internal error", answer)
-        elif isinstance(request, commands.Send):
+        elif isinstance(request, Send):
             taker = (answer.run_id, answer.hook_id) if answer and answer.hook_id else (None, None)
             self.accepted[request.token, request.payload].append(Accepted(now, request, *taker))
-        elif isinstance(answer, requests.Flushed):
+        elif isinstance(answer, Flushed):
             made = {e.op for e in answer.events if type(e) is events.CallMade and not e.failure}
             for command in request.commands:
                 if isinstance(command, commands.MakeCall) and command.op in made:
@@ -138,8 +158,11 @@ class Ledger:
         self.note(node.name, "begins", step, label, run_id)
         return self.executions[-1]
 
+    def _query(self, statement, parameters=()):
+        return self._database.execute(_for_sqlite(statement), parameters)
+
     def runs(self):
-        return {row[0]: RunRow(*row) for row in self._database.execute("SELECT * FROM runs")}
+        return {row[0]: RunRow(*row) for row in self._query("SELECT * FROM tarry.runs")}
 
     def entries(self):
         return [entry for commit in self.commits for entry in commit.logged]
@@ -155,8 +178,15 @@ class Ledger:
         ]
 
 
+@cache
+def _for_sqlite(statement):
+    return sql.in_dialect(statement, "sqlite")
+
+
 def _subject(request):
-    if isinstance(request, requests.SetPermits):
+    if fence := getattr(request, "fence", None):
+        return fence.run_id
+    if isinstance(request, SetPermits):
         return f"{request.step} using {request.using} wanting {request.wanted}"
     return getattr(request, "run_id", None) or getattr(request, "resume_id", "")
 
@@ -164,6 +194,6 @@ def _subject(request):
 def _verdict(answer):
     if isinstance(answer, list):
         return [taken.run.id for taken in answer]
-    if isinstance(answer, requests.Grant):
+    if isinstance(answer, Grant):
         return answer
-    return type(answer).__name__ if isinstance(answer, Exception | requests.Stale) else ""
+    return type(answer).__name__ if isinstance(answer, Exception | Stale) else ""

@@ -5,12 +5,18 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
+from tarry.model import bounds
 from tarry.model.durations import parse_rate
 from tarry.runtime.retries import RetryPolicy
-from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, flush, ownership
-from tarry.store.tx.snapshot import Tx
+from tarry.store.custody import Fence
+from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
+from tarry.store.rules import claims, inbox
+from tarry.store.rules.flush import Flush
+from tarry.store.rules.sending import Turn
+from tarry.store.store import Store
+from tarry.store.tx.view import Tx
 from tests.simulation import workflows
 from tests.simulation.history import STORIES, simulate
 
@@ -32,7 +38,7 @@ def test_every_invariant_holds_through_faults(first):
     assert told == set(STORIES)
     assert set(faults) == {
         *("crash", "pause", "shutdown", "outage", "slow link"),
-        *("failed commit", "failed read", "lost answer", "lost doorbell"),
+        *("failed commit", "refused commit", "failed read", "lost answer", "lost doorbell"),
     }
 
 
@@ -68,11 +74,7 @@ def first_to_break(invariant, *stories):
 
 
 def test_removing_the_fence_is_caught_and_the_failing_seed_replays(monkeypatch):
-    def unfenced(tx, run_id, epoch):
-        return tx.get(RunRow, run_id)
-
-    monkeypatch.setattr(flush, "fenced", unfenced)
-    monkeypatch.setattr(ownership, "fenced", unfenced)
+    monkeypatch.setattr(Fence, "holds_for", lambda fence, run: True)
     stories = ("contention", "steps")
     seed, ledger = first_to_break("a run has one terminal event", *stories)
     assert simulate(seed, stories).trace() == ledger.trace()
@@ -104,6 +106,38 @@ def test_removing_the_owner_check_on_release_is_caught(monkeypatch):
     seed, _ = first_to_break("a token has one owner at most", "contention")
     monkeypatch.undo()
     assert simulate(seed, ["contention"]).violations == []
+
+
+def test_messages_that_reach_an_actor_out_of_order_are_caught(monkeypatch):
+    """Payloads that a disposal has logged then reach the actor after the disposal's answer."""
+    deliver = Store._deliver
+
+    def answers_first(store, batch, outcome):
+        deliver(store, batch, replace(outcome, notices_upto=[0] * len(batch)))
+
+    monkeypatch.setattr(Store, "_deliver", answers_first)
+    monkeypatch.setattr(inbox, "still_has", lambda tx, run, taken: True)  # a second defence
+    seed, ledger = first_to_break("no fault fails a run", "burst")
+    assert any("ReplayDivergenceError" in violation.detail for violation in ledger.violations)
+    monkeypatch.undo()
+    assert simulate(seed, ["burst"]).violations == []
+
+
+def test_a_send_that_goes_out_of_turn_is_caught(monkeypatch):
+    monkeypatch.setattr(Turn, "is_lost", property(lambda turn: False, lambda turn, value: None))
+    seed, _ = first_to_break("one process's sends keep their order", "early_sends")
+    monkeypatch.undo()
+    assert simulate(seed, ["early_sends"]).violations == []
+
+
+def test_a_flush_that_goes_past_the_token_actors_is_caught(monkeypatch):
+    monkeypatch.setattr(Flush, "tokens", lambda flush: {})
+    first_to_break("a token's operations go through its actor", "contention")
+
+
+def test_every_bound_is_drawn_small_in_some_history():
+    drawn = {line.split()[1] for seed in range(10) for line in simulate(seed, ["burst"]).trace()}
+    assert {name for name in vars(bounds) if name.isupper() and name[0] != "_"} <= drawn
 
 
 @pytest.mark.parametrize(

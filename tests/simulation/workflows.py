@@ -93,6 +93,13 @@ async def collect(token: str, per_log: int, seconds: float, seen: list[str]) -> 
 
 
 @app.workflow
+async def auction(token: str) -> str:
+    async with Note.wait(token=token) as hook:
+        first = await hook
+    return await work(first.text)
+
+
+@app.workflow
 async def relay(token: str, texts: list[str]) -> None:
     for text in texts:
         await Note(text).resume(token, wait=60)

@@ -1,16 +1,13 @@
 import pytest
 
 from tarry.store.locations import backend_for
-from tarry.store.rules import RULES
 from tarry.store.store import Store
-from tests.store.support import Apply
 from tests.support.databases import blank_postgres, blank_store  # noqa: F401
 
 
 @pytest.fixture
-async def open_store(monkeypatch):
+async def open_store():
     """Opens `Store`s, each with connections of its own, as another process would have."""
-    monkeypatch.setitem(RULES, Apply, lambda tx, request: request.rule(tx))
     stores = []
 
     async def open_one(url):

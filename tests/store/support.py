@@ -4,12 +4,19 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tarry.codec import wire
+from tarry.codec import fitting, wire
 from tarry.model import ids
 from tarry.model.clock import SECOND
-from tarry.model.commands import CreateHook, Request, Send, Start
-from tarry.store import reading, requests
+from tarry.model.commands import CreateHook, NewRun, StartKey
+from tarry.store import reading
+from tarry.store.custody import Fence
 from tarry.store.rows import WorkerRow
+from tarry.store.rules.flush import Flush
+from tarry.store.rules.leases import Renew
+from tarry.store.rules.ownership import Take
+from tarry.store.rules.sending import Send
+from tarry.store.rules.starting import Start
+from tarry.store.tx.request import Request
 
 HOUR = 3600 * SECOND
 
@@ -19,14 +26,20 @@ class Apply(Request[Any]):
 
     rule: Callable[..., Any]
 
+    def apply(self, tx):
+        return self.rule(tx)
 
-def start(**options):
-    return Start(ids.new_id(0), "flow", wire.pack({}), bytes(48), **options)
+
+def start(owner=None, key=None, **options):
+    key = key and StartKey(key, "", (b"", b""))
+    return Start(NewRun(ids.new_id(0), "flow", wire.pack({}), bytes(48), key, **options), owner)
 
 
 def send(token, resume_id, value=0, **options):
     payload = wire.pack(value)
-    return Send(token, resume_id, payload, wire.digest(payload), 0, "", **options)
+    return Send(
+        token, resume_id, payload, wire.digest(payload), 0, "", fitting.check_stored, **options
+    )
 
 
 def create(token, hook_id):
@@ -34,16 +47,22 @@ def create(token, hook_id):
 
 
 def flush(run, *commands, facts=(), **options):
-    return requests.Flush(run.id, run.epoch, [*facts], [*commands], [], run.mail_taken, **options)
+    return Flush(
+        fence=Fence.of(run),
+        facts=[*facts],
+        commands=[*commands],
+        taken_upto=run.mail_taken,
+        **options,
+    )
 
 
-def renewal(worker, lease=HOUR, joining=True):
+def renewal(worker, lease=HOUR):
     row = WorkerRow(worker, "host", 1, 0, 0, "0", 1, '["flow"]', "[]")
-    return requests.Renew(row, lease, joining)
+    return Renew(row, lease)
 
 
 def take(worker, limit=100):
-    return requests.Take(worker, ("flow",), limit)
+    return Take(worker, ("flow",), limit)
 
 
 async def owned_run(store, worker="w", token=None):
@@ -52,7 +71,7 @@ async def owned_run(store, worker="w", token=None):
     run = await reading.run(store, await store.call(start(owner=worker)))
     if token is not None:
         await store.call(flush(run, create(token, f"{run.id}.hook")))
-    return run
+    return await reading.run(store, run.id)
 
 
 async def logged(store, run_id):

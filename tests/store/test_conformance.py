@@ -11,8 +11,13 @@ import tarry
 from tarry.model import events
 from tarry.model.commands import DisposeHook
 from tarry.model.durations import Span
-from tarry.store import reading, requests
-from tarry.store.rows import TABLES, RunRow, ShapeRow
+from tarry.store import reading
+from tarry.store.custody import Fence, Stale
+from tarry.store.rows import RunRow, ShapeRow
+from tarry.store.rules.leases import Reap
+from tarry.store.rules.ownership import Release, Retake
+from tarry.store.rules.permits import SetPermits
+from tarry.store.waking.notices import Replied
 from tests.store.support import (
     HOUR,
     Apply,
@@ -26,6 +31,7 @@ from tests.store.support import (
     take,
     together,
 )
+from tests.support.databases import TABLES
 from tests.support.waiting import until
 
 hints_of = cache(get_type_hints)
@@ -84,7 +90,7 @@ async def test_requests_that_arrive_together_share_a_commit_in_order(one):
     before = one.commits
     await together(one, *(send("t", f"id-{n}") for n in range(200)))
     assert one.commits == before + 1
-    inbox = (await one.call(requests.Retake("w", run.id))).inbox
+    inbox = (await one.call(Retake("w", run.id))).inbox
     assert [each.event.resume_id for each in inbox.messages] == [f"id-{n}" for n in range(200)]
 
 
@@ -95,10 +101,10 @@ async def test_refused_or_broken_request_spares_its_batch_and_leaves_no_trace(on
 
     first, last = start(), start()
     answers = await together(one, first, send("nobody", "id"), Apply(half_done), last)
-    assert [answers[0], answers[3]] == [first.run_id, last.run_id]
+    assert [answers[0], answers[3]] == [first.run.run_id, last.run.run_id]
     assert [type(each) for each in answers[1:3]] == [tarry.HookNotFoundError, tarry.StoreError]
     assert await other.call(Apply(lambda tx: tx.get(ShapeRow, "half"))) is None
-    assert (await reading.run(other, last.run_id)).status == "pending"
+    assert (await reading.run(other, last.run.run_id)).status == "pending"
 
 
 async def test_cancelled_caller_does_not_take_its_batch_down(one):
@@ -140,6 +146,7 @@ async def test_two_writers_never_lose_each_others_changes(one, other):
 async def test_contested_token_gets_one_owner(one, other):
     ours, theirs = await owned_run(one, "a"), await owned_run(other, "b")
     for token in map(str, range(10)):
+        ours, theirs = await reading.run(one, ours.id), await reading.run(one, theirs.id)
         answers = await asyncio.gather(
             one.call(flush(ours, create(token, "ours"))),
             other.call(flush(theirs, create(token, "theirs"))),
@@ -187,15 +194,15 @@ async def test_worker_that_is_not_a_member_takes_nothing(one):
 
 async def test_writes_under_an_old_epoch_change_nothing(one, other):
     stale = await owned_run(one, "a", token="t")
-    await together(other, requests.Reap("a", gone=True), renewal("b"))
+    await together(other, Reap("a", gone=True), renewal("b"))
     (taken,) = await other.call(take("b"))
     before = await logged(one, stale.id)
 
     dispose = DisposeHook(f"{stale.id}.hook", "t", 0, None)
     late = flush(stale, dispose, facts=[events.RunStarted(0, 0)])
-    assert await one.call(late) == requests.Stale()
-    await one.call(requests.Release(stale.id, stale.epoch, None))
-    assert await one.call(requests.Retake("a", stale.id)) is None
+    assert await one.call(late) == Stale()
+    await one.call(Release(Fence.of(stale), None))
+    assert await one.call(Retake("a", stale.id)) == Stale()
 
     assert await reading.run(one, stale.id) == taken.run
     assert await logged(one, stale.id) == before
@@ -204,31 +211,31 @@ async def test_writes_under_an_old_epoch_change_nothing(one, other):
 
 async def test_only_a_lapsed_lease_is_reaped_and_its_worker_learns_of_it(one, other):
     run = await owned_run(one, "a")
-    await other.call(requests.Reap("a", gone=False))
+    await other.call(Reap("a", gone=False))
     assert (await reading.run(one, run.id)).owner == "a"
-    assert await one.call(renewal("a", lease=-1, joining=False))
-    await other.call(requests.Reap("a", gone=False))
+    assert (await one.call(renewal("a", lease=-1))).before is not None
+    await other.call(Reap("a", gone=False))
     assert (await reading.run(one, run.id)).owner is None
-    assert not await one.call(renewal("a", joining=False))
+    assert (await one.call(renewal("a"))).before is None
 
 
 async def test_run_released_with_unread_mail_is_due_at_once(one, other):
     run = await owned_run(one, token="t")
     await other.call(send("t", "id"))
-    await one.call(requests.Release(run.id, run.epoch, None))
+    await one.call(Release(Fence.of(run), None))
     (taken,) = await other.call(take("w"))
     assert [each.event.resume_id for each in taken.inbox.messages] == ["id"]
 
 
 async def test_permits_come_back_even_if_their_worker_died_before_its_next_renewal(one, other):
     def ask(worker):
-        return requests.SetPermits(worker, "step", 3, None, using=0, wanted=3)
+        return SetPermits(worker, "step", 3, None, using=0, wanted=3)
 
     await together(one, renewal("a"), renewal("b"))
     assert (await one.call(ask("a"))).permits == 3
-    await one.call(renewal("a", joining=False))  # one that was made earlier, and delayed
+    await one.call(renewal("a"))  # one that was made earlier, and delayed
     assert (await other.call(ask("b"))).permits == 0
-    await other.call(requests.Reap("a", gone=True))
+    await other.call(Reap("a", gone=True))
     assert (await other.call(ask("b"))).permits == 3
 
 
@@ -240,19 +247,20 @@ async def test_long_log_reads_back_in_order(one, other):
     assert (await logged(other, run.id))[1:] == facts
 
 
-async def test_rings_reach_another_process_after_the_commit(one, other):
+async def test_notices_reach_another_process_after_the_commit(one, other):
     heard = []
-    other.switchboard.listen("channel", lambda detail, value: heard.append((detail, value)))
-    details = [f"{n:026}" for n in range(600)]  # more than one message holds
-    await one.call(Apply(lambda tx: [tx.ring("channel", each, "secret") for each in details]))
-    await until(lambda: len(heard) >= len(details))
-    assert heard == [(detail, None) for detail in details]
+    keys = [f"{n:026}" for n in range(600)]  # more than one message holds
+    for key in keys:
+        other.switchboard.listen(Replied, key, heard.append)
+    await one.call(Apply(lambda tx: [tx.notify(Replied(key, b"secret")) for key in keys]))
+    await until(lambda: len(heard) >= len(keys))
+    assert heard == [Replied(key, None) for key in keys]
 
 
 async def test_closing_finishes_what_was_submitted_and_refuses_the_rest(one, other):
     request, answers = start(), []
     one.submit(request, answers.append)
     await one.close()
-    assert answers == [(await reading.run(other, request.run_id)).id]
+    assert answers == [(await reading.run(other, request.run.run_id)).id]
     with pytest.raises(tarry.StoreError, match="closed"):
         await one.call(start())

@@ -1,29 +1,27 @@
+import asyncio
+import sqlite3
+from contextlib import asynccontextmanager, closing
 from typing import get_args, get_type_hints
 
+import asyncpg
 import pytest
 
 import tarry
-from tarry.store import reading, sql
-from tarry.store.rows import TABLES
+from tarry.model.events import FORMAT
+from tarry.store import sql
+from tarry.store.sqlite.doorbell import FifoDoorbell
+from tests.fixtures import format_1
 from tests.store.support import start
 from tests.support import postgres
-from tests.support.databases import is_sqlite, path_of, query
-
-KNOWN = len(sql.migrations("sqlite"))
-
-
-def add_migration(monkeypatch, *statements):
-    known = sql.migrations
-    monkeypatch.setattr(
-        sql,
-        "migrations",
-        lambda dialect: [*known(dialect), [sql._in_dialect(text, dialect) for text in statements]],
-    )
+from tests.support.commands import Tarry, process
+from tests.support.databases import TABLES, is_sqlite, path_of, query, run_script, spelt_for
+from tests.support.older import make_format_1
+from tests.support.waiting import until
 
 
 async def version(store):
     asking = "PRAGMA user_version" if is_sqlite(store) else "SELECT version FROM tarry.format"
-    return (await query(store, asking))[0][0]
+    return (await query(store, asking, format=1))[0][0]
 
 
 async def start_a_run(store):
@@ -31,44 +29,157 @@ async def start_a_run(store):
         return await client.store.call(start())
 
 
-async def test_later_migration_is_applied_once_and_keeps_the_data(blank_store, monkeypatch):
-    run_id = await start_a_run(blank_store)
-    add_migration(
-        monkeypatch,
-        "CREATE TABLE tarry.later (id TEXT)",
-        "INSERT INTO tarry.later SELECT id FROM tarry.runs",
+async def contents(store, format):
+    if is_sqlite(store):
+        return path_of(store).read_bytes()
+    rows = "SELECT xmin::text FROM tarry.{}"  # any write gives a row another
+    tables = [await query(store, rows.format(name), format) for name in ("runs", "log", "workers")]
+    return tables, await query(store, rows.format("format"), format=1)
+
+
+@pytest.fixture
+async def old_store(blank_store):
+    await make_format_1(blank_store)
+    return blank_store
+
+
+@pytest.fixture
+def cli(old_store, monkeypatch):
+    return Tarry(old_store, monkeypatch)
+
+
+@asynccontextmanager
+async def old_worker_is_live(store):
+    """The fixture's worker, with a lease. On SQLite a live process also has its pipe open."""
+    ((worker_id,),) = await query(store, "SELECT id FROM tarry.workers", format=1)
+    await query(store, f"UPDATE tarry.workers SET lease_until = {2**62}", format=1)
+    if not is_sqlite(store):
+        yield
+        await query(store, "UPDATE tarry.workers SET lease_until = 0", format=1)
+        return
+    doorbell = FifoDoorbell(path_of(store))
+    await doorbell.open(worker_id, lambda notice: None)
+    yield
+    await doorbell.close()  # as by kill -9, so its lease is still there
+
+
+async def test_the_format_is_the_number_of_migrations():
+    assert sql.migration("sqlite", FORMAT - 1)
+    assert sql.migration("sqlite", FORMAT, upto=FORMAT + 1) == []
+
+
+async def test_a_client_is_told_how_to_migrate_and_changes_nothing(old_store, cli):
+    before = await contents(old_store, 1)
+    with pytest.raises(tarry.StoreError, match=r"has format 1.*`tarry migrate`"):
+        await start_a_run(old_store)
+    assert "`tarry migrate`" in await cli.refusal("runs")
+    assert await contents(old_store, 1) == before
+
+
+async def test_check_reads_an_old_store_and_changes_nothing(old_store, cli):
+    async with old_worker_is_live(old_store):
+        findings = await cli.json("check", cli.app(format_1.wf))
+        assert (findings["checked"], findings["diverged"]) == (8, [])
+    changed = tarry.Workflows()
+    changed.workflow(name="interrupted")(format_1.finished.function)
+    before = await contents(old_store, 1)
+    assert "diverged at event 2" in (await cli("check", cli.app(changed), code=1)).stdout
+    assert await contents(old_store, 1) == before
+
+
+async def test_the_command_migrates_once_and_keeps_every_row(old_store, cli):
+    async def rows(table, format):
+        columns = ", ".join(table.__struct_fields__[: table.key_width])
+        found = await query(old_store, f"SELECT {columns} FROM tarry.{table.table}", format)
+        return sorted(row for row in found if table.table != "chunks" or row[2] >= 0)
+
+    kept = [table for table in TABLES if table.table != "stream_writes"]
+    before = [await rows(table, 1) for table in kept]
+    assert "from format 1 to format 2" in (await cli("migrate")).stdout
+    assert [await rows(table, FORMAT) for table in kept] == before
+    assert (await cli.json("migrate"))["was"] == await version(old_store) == FORMAT
+    assert await query(old_store, "SELECT seq FROM tarry.chunks WHERE seq < 0") == []
+    for run_id, last_step in await query(old_store, "SELECT run_id, last_step FROM tarry.streams"):
+        assert last_step.rpartition(".")[0] == f"{run_id}.0"
+        assert last_step.rpartition(".")[2].isdecimal()
+
+
+async def test_the_command_refuses_beside_an_older_worker(old_store, cli):
+    async with old_worker_is_live(old_store):
+        assert "are live: process 1 on host" in await cli.refusal("migrate")
+        assert await version(old_store) == 1
+    await cli("migrate")
+
+
+async def test_a_worker_says_why_it_waits_and_migrates_when_the_older_has_gone(old_store, caplog):
+    worker = tarry.Worker([], old_store)
+    async with old_worker_is_live(old_store):
+        opening = asyncio.create_task(worker.__aenter__())
+        await until(lambda: "waiting_to_migrate" in caplog.text)
+        assert "process 1 on host" in caplog.text
+        assert (opening.done(), await version(old_store)) == (False, 1)
+    await opening
+    assert (await worker.health()).healthy
+    await worker.__aexit__()
+    assert await version(old_store) == FORMAT
+
+
+async def test_a_worker_that_waits_to_migrate_stops_at_a_signal(old_store, tmp_path):
+    (tmp_path / "app.py").write_text("import tarry\nwf = tarry.Workflows()\n")
+    async with (
+        old_worker_is_live(old_store),
+        process("worker", "app:wf", "--store", old_store, cwd=tmp_path) as child,
+    ):
+        assert b"waiting_to_migrate" in await child.stderr.readline()
+        child.terminate()
+        assert await asyncio.wait_for(child.wait(), 20) == 0
+    assert await version(old_store) == 1
+
+
+async def test_every_statement_of_an_older_client_that_is_still_open_fails(old_store, cli):
+    names = [table.table for table in TABLES if table.table != "stream_writes"]
+    statements = [spelt_for(old_store, f"DELETE FROM tarry.{n} WHERE 1 = 0", 1) for n in names]
+    if is_sqlite(old_store):
+        with closing(sqlite3.connect(path_of(old_store), isolation_level=None)) as older:
+            for statement in statements:
+                older.execute(statement)
+            await cli("migrate")
+            for statement in statements:
+                with pytest.raises(sqlite3.OperationalError, match="no such table"):
+                    older.execute(statement)
+        return
+    older = await asyncpg.connect(old_store)
+    prepared = [await older.prepare(statement) for statement in statements]
+    for statement in prepared:
+        await statement.fetch()
+    await cli("migrate")
+    for statement in prepared:
+        with pytest.raises(asyncpg.UndefinedTableError):
+            await statement.fetch()
+    await older.close()
+
+
+async def test_migration_that_fails_leaves_the_store_as_it_was(old_store, cli):
+    in_the_way = spelt_for(old_store, "tarry.stream_writes")
+    await run_script(old_store, f"CREATE TABLE {in_the_way} (n BIGINT)")
+    with pytest.raises(tarry.StoreError, match=r"could not be migrated.*already exists"):
+        await tarry.Worker([], old_store).__aenter__()
+    assert await version(old_store) == 1
+    assert len(await query(old_store, "SELECT id FROM tarry.runs", format=1)) == 9
+    await run_script(old_store, f"DROP TABLE {in_the_way}")
+    await cli("migrate")
+
+
+async def test_store_from_a_newer_release_is_refused_untouched(blank_store, wf):
+    await start_a_run(blank_store)
+    mark = (
+        "PRAGMA user_version =" if is_sqlite(blank_store) else "UPDATE tarry.format SET version ="
     )
-    for _ in range(2):
-        async with tarry.connect(blank_store) as client:
-            assert (await reading.run(client.store, run_id)).status == "pending"
-    assert await query(blank_store, "SELECT * FROM tarry.later") == [(run_id,)]
-    assert await version(blank_store) == KNOWN + 1
-
-
-async def test_migration_that_fails_leaves_the_store_as_it_was(blank_store, monkeypatch):
-    run_id = await start_a_run(blank_store)
-    with monkeypatch.context() as patch, pytest.raises(tarry.StoreError, match="missing"):
-        add_migration(patch, "DELETE FROM tarry.runs", "DROP TABLE tarry.missing")
-        await start_a_run(blank_store)
-    assert await version(blank_store) == KNOWN
-    async with tarry.connect(blank_store) as client:
-        assert (await reading.run(client.store, run_id)).id == run_id
-
-
-async def test_store_from_a_newer_release_is_refused_untouched(blank_store, monkeypatch, wf):
-    async def contents():
-        if is_sqlite(blank_store):
-            return path_of(blank_store).read_bytes()
-        rows = "SELECT xmin::text FROM tarry.{}"  # any write gives a row another
-        return [await query(blank_store, rows.format(t)) for t in ("format", "runs", "workers")]
-
-    with monkeypatch.context() as patch:
-        add_migration(patch, "CREATE TABLE tarry.later (id TEXT)")
-        await start_a_run(blank_store)
-    before = await contents()
-    with pytest.raises(tarry.StoreError, match=f"format {KNOWN + 1}, from a newer release"):
+    await run_script(blank_store, f"{mark} {FORMAT + 1}")
+    before = await contents(blank_store, FORMAT)
+    with pytest.raises(tarry.StoreError, match=f"format {FORMAT + 1}, from a newer release"):
         await tarry.Worker(wf, blank_store).__aenter__()
-    assert await contents() == before
+    assert await contents(blank_store, FORMAT) == before
 
 
 async def test_someone_elses_schema_of_that_name_is_left_alone(blank_postgres):
@@ -113,11 +224,13 @@ POSTGRES_COLUMNS = """
 
 async def test_row_classes_match_the_migrated_schema(one, store):
     expected = []
-    for table in sorted(TABLES, key=lambda table: table.table):
+    for table in sorted(TABLES, key=lambda table: sql.table_name(table.table)):
         hints = get_type_hints(table)
         for place, name in enumerate(table.__struct_fields__, 1):
             kinds = (hints[name], *get_args(hints[name]))
             sql_type = "bigint" if int in kinds else "bytea" if bytes in kinds else "text"
             in_key = place if place <= table.key_width else 0
-            expected.append((table.table, name, sql_type, type(None) in kinds, in_key))
+            expected.append(
+                (sql.table_name(table.table), name, sql_type, type(None) in kinds, in_key)
+            )
     assert await query(store, SQLITE_COLUMNS if is_sqlite(store) else POSTGRES_COLUMNS) == expected

@@ -11,6 +11,7 @@ import tarry
 from tarry.model.clock import SECOND
 from tarry.store import reading
 from tarry.store.postgres import url as postgres_url
+from tarry.store.waking.notices import StreamWritten
 from tests.store.support import HOUR, Apply, owned_run, send, start
 from tests.support import postgres
 from tests.support.databases import be_impatient, query
@@ -220,11 +221,11 @@ async def test_server_that_is_gone_gives_an_error(cable, open_store, monkeypatch
 
 async def test_doorbell_listens_again_after_its_connection_is_lost(cable, open_store, one):
     distant, heard = await open_store(cable.url), []
-    distant.switchboard.listen("channel", lambda detail, value: heard.append(detail))
+    distant.switchboard.listen(StreamWritten, "again", lambda notice: heard.append(notice.key))
     cable.cut()
 
-    async def ring_is_heard():
-        await one.call(Apply(lambda tx: tx.ring("channel", "again")))
+    async def notice_is_heard():
+        await one.call(Apply(lambda tx: tx.notify(StreamWritten("again"))))
         return heard
 
-    assert (await until(ring_is_heard))[0] == "again"
+    assert (await until(notice_is_heard))[0] == "again"

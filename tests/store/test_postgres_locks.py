@@ -9,6 +9,7 @@ from tarry.model.durations import Span
 from tarry.store import reading
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.rows import RunRow, TokenRow
+from tarry.store.sql import table_name
 from tests.store.support import (
     HOUR,
     Apply,
@@ -36,7 +37,9 @@ class Rival:
 
     async def lock(self, table, column, key):
         """Takes a row's lock if it is free. One that waited could deadlock with the store."""
-        statement = f"SELECT FROM tarry.{table} WHERE {column} = $1 FOR UPDATE SKIP LOCKED"
+        statement = (
+            f"SELECT FROM tarry.{table_name(table)} WHERE {column} = $1 FOR UPDATE SKIP LOCKED"
+        )
         return await self.connection.execute(statement, key) == "SELECT 1"
 
     async def until_waited_for(self):
@@ -45,8 +48,8 @@ class Rival:
 
     async def add_token(self, token):
         await self.connection.execute(
-            "INSERT INTO tarry.tokens (token, live, created_at, shape, held_first, held_end, "
-            "held_bytes) VALUES ($1, 0, 0, '', 0, 0, 0)",
+            f"INSERT INTO tarry.{table_name('tokens')} (token, live, created_at, shape, "
+            "held_first, held_end, held_bytes) VALUES ($1, 0, 0, '', 0, 0, 0)",
             token,
         )
 

@@ -12,21 +12,22 @@ from tarry.store import rows, sql
 from tarry.store.postgres import backend as postgres
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
-from tests.support.databases import path_of
+from tests.support.databases import TABLES, path_of
 
-READS_A_SMALL_TABLE = {"workers"}
+READS_A_SMALL_TABLE = {"workers", "leased_workers"}
 # Where the rules find or erase rows by a column that is not the whole key.
 BY_COLUMN = [
     (rows.RunRow, "owner"),
     (rows.RunRow, "parent"),
     *((table, "run_id") for table in (rows.TokenRow, rows.LogRow, rows.PastHookRow)),
     *((table, "run_id") for table in (rows.RunResumeRow, rows.WatcherRow)),
-    *((table, "run_id") for table in (rows.StreamRow, rows.ChunkRow)),
+    *((table, "run_id") for table in (rows.StreamRow, rows.StreamWriteRow, rows.ChunkRow)),
 ]
 INDEX_OF = {
     "due": "runs_due",
     "next_due": "runs_due",
     "alerted": "runs_owned",
+    "owned": "runs_owned",
     "expired_held": "held_expiry",
     "runs_listed": "runs_listed",
     "workflows_with_status": "runs_listed",
@@ -35,10 +36,12 @@ INDEX_OF = {
 
 def generated_forms():
     """Each (verb, table, columns, the columns that pick the rows)."""
-    for table in rows.TABLES:
+    for table in TABLES:
         fields = table.__struct_fields__
         key = fields[: table.key_width]
         yield from [("select", table, key, key), ("delete", table, key, key)]
+        if table.holds_events:
+            yield "measure", table, key, key
         if fields != key:
             yield "update", table, fields, key
     for table, column in BY_COLUMN:
@@ -54,6 +57,8 @@ def statements(dialect):
         for count in (1, 2, 128) if dialect == "sqlite" else (1, 2):
             if dialect == "sqlite":
                 text = sqlite_statements._statement(verb, table, columns, count)
+            elif verb == "measure":
+                text = postgres_statements.measuring(table, count > 1)
             elif verb == "select":
                 text = postgres_statements.loading(table, columns, count > 1, True)
             else:
@@ -63,7 +68,7 @@ def statements(dialect):
 
 def sqlite_plan(connection, text):
     numbered = [int(number) for number in re.findall(r"\?(\d+)", text)]
-    parameters = [None] * max(numbered, default=text.count("?"))
+    parameters = [None] * (max(numbered, default=0) + text.count("?") - len(numbered))
     steps = [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {text}", parameters)]
     made = {step.split()[1] for step in steps if step.startswith(("CO-ROUTINE", "MATERIALIZE"))}
     searches, scans = [], []
@@ -100,7 +105,7 @@ def is_indexed(plan, mentions):
     return not scans and any(all(word in search for word in mentions) for search in searches)
 
 
-UNINDEXED = "SELECT * FROM tarry.runs WHERE created_at = 1"
+UNINDEXED = f"SELECT * FROM tarry.{sql.table_name('runs')} WHERE created_at = 1"
 
 
 async def test_sqlite_uses_an_index_for_every_statement(sqlite_store):

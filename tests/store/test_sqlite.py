@@ -13,7 +13,8 @@ import pytest
 
 import tarry
 from tarry.store import reading
-from tarry.store.sqlite.file import WriteLock
+from tarry.store.sqlite.lock import WriteLock
+from tarry.store.waking.notices import StreamWritten
 from tests.store.support import Apply, owned_run, send, start
 from tests.support.databases import be_impatient, path_of
 from tests.support.waiting import until
@@ -87,15 +88,17 @@ async def test_held_lock_fails_writes_in_time_and_leaves_reads_alone(one, store,
             await one.call(refused)
         assert (await reading.run(one, run_id)).id == run_id
     with pytest.raises(tarry.RunNotFoundError):
-        await reading.run(one, refused.run_id)
-    assert await one.call(refused) == refused.run_id
+        await reading.run(one, refused.run.run_id)
+    assert await one.call(refused) == refused.run.run_id
 
 
 async def test_second_client_in_a_process_does_not_drop_the_firsts_locks(one, other, store):
     await one.call(start())
     await other.close()
     # Whoever closes the file and sees no other lock on it deletes the write-ahead log.
-    visit = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('SELECT * FROM runs')"
+    visit = (
+        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('SELECT * FROM runs_v2')"
+    )
     subprocess.run(
         [sys.executable, "-c", f"{visit}.fetchall(); c.close()", path_of(store)], check=True
     )
@@ -114,12 +117,11 @@ async def test_full_database_rolls_back_whole_and_works_again_with_room(one, mon
     assert (await reading.run(one, run.id)).mail_end == 1
 
 
-async def test_transaction_is_one_hop_to_the_thread(one, monkeypatch):
+async def test_transaction_is_one_hop_to_the_thread(one, caplog):
     await owned_run(one, token="t")
-    post, hops = one.backend._writer.post, []
-    monkeypatch.setattr(one.backend._writer, "post", lambda *job: hops.append(post(*job)))
-    await one.call(send("t", "id"))
-    assert len(hops) == 1
+    with caplog.at_level(logging.DEBUG, "aiosqlite"):
+        await one.call(send("t", "id"))
+    assert len([line for line in caplog.messages if line.startswith("executing")]) == 1
 
 
 async def test_debug_logging_shows_no_parameter(one, caplog):
@@ -148,14 +150,14 @@ async def test_doorbell_works_under_a_path_too_long_for_a_socket(open_store, tmp
     folder.mkdir()
     ringer, listener = await open_store(folder / "s.db"), await open_store(folder / "s.db")
     heard = []
-    listener.switchboard.listen("channel", lambda detail, value: heard.append(detail))
-    await ringer.call(Apply(lambda tx: tx.ring("channel", "hello")))
-    assert await until(lambda: heard) == ["hello"]
+    listener.switchboard.listen(StreamWritten, "run", heard.append)
+    await ringer.call(Apply(lambda tx: tx.notify(StreamWritten("run"))))
+    assert await until(lambda: heard) == [StreamWritten("run")]
 
 
 async def test_process_that_does_not_read_its_doorbell_holds_nobody_up(one, other):
     for _ in range(20):  # with the loop never turning, far more than a pipe holds
-        one.backend.doorbell.ring([("channel", f"{n:026}") for n in range(1000)])
+        one.backend.doorbell.send([StreamWritten(f"{n:026}") for n in range(1000)])
     assert not one.backend.doorbell.is_gone(other.id)
     await other.close()
     assert one.backend.doorbell.is_gone(other.id)

@@ -1,35 +1,23 @@
 """A store and logs that the first release wrote."""
 
-import shutil
-
-import asyncpg
 import pytest
 
 import tarry
 import tarry.testing
-from tarry.store import sql
+from tarry.codec import failures
+from tarry.model.choices import Choices, Pin
+from tarry.model.failure import Failure
+from tarry.worker.steps.outcomes import StepInterruptedError
 from tests.fixtures import format_1
 from tests.fixtures.format_1 import Note
-from tests.support.databases import is_sqlite, path_of, query
+from tests.support.composing import failure
+from tests.support.older import make_format_1
 from tests.support.waiting import result
 
 
 @pytest.fixture
-async def old_store(blank_store, sqlite_store, monkeypatch):
-    shutil.copy(format_1.DATABASE, path_of(sqlite_store))
-    if is_sqlite(blank_store):
-        return blank_store
-    # Both stores hold the same rows, so the file's go into a PostgreSQL of the first format.
-    first = sql.migrations("postgres")[:1]
-    with monkeypatch.context() as patch:
-        patch.setattr(sql, "migrations", lambda dialect: first)
-        async with tarry.connect(blank_store):
-            pass
-    connection = await asyncpg.connect(blank_store)
-    for (table,) in await query(sqlite_store, "SELECT name FROM sqlite_master WHERE type='table'"):
-        rows = await query(sqlite_store, f"SELECT * FROM {table}")
-        await connection.copy_records_to_table(table, schema_name="tarry", records=rows)
-    await connection.close()
+async def old_store(blank_store):
+    await make_format_1(blank_store)
     return blank_store
 
 
@@ -39,11 +27,10 @@ async def test_exported_logs_replay():
 
 
 async def test_stored_runs_replay_and_finish(old_store):
-    async with tarry.connect(old_store):
+    async with tarry.Worker(format_1.wf, old_store):
         runs = {
             each.key: tarry.get_run(each.run_id) async for each in tarry.list_runs() if each.key
         }
-    async with tarry.Worker(format_1.wf, old_store):
         await tarry.deliver(format_1.DATABASE.with_suffix(".message").read_bytes())
         await Note("sent while down").resume("unread", resume_id="unread")  # a true repeat
         await Note("from the child").resume("child")
@@ -66,3 +53,37 @@ async def test_stored_runs_replay_and_finish(old_store):
         assert [info.key async for info in tarry.list_runs(attributes={"stage": "done"})] == [
             "finished"
         ]
+
+
+async def test_a_log_says_where_the_newer_format_begins_also_when_it_is_retried(old_store):
+    broken = tarry.Workflows()
+
+    @broken.workflow
+    async def waiting(token: str) -> str:
+        await format_1.waiting(token)
+        raise KeyError
+
+    def formats(log):
+        return [(event.type, event.format) for event in log if hasattr(event, "format")]
+
+    async with tarry.Worker(broken, old_store):
+        (info,) = [each async for each in tarry.list_runs(key="carried")]
+        run, fresh = tarry.get_run(info.run_id), await tarry.start(waiting, "fresh")
+        await Note("x").resume("carried")
+        await failure(run)
+        assert (await run.events())[4].type == "format_changed"  # after the four of the fixture
+        assert formats(await fresh.events()) == [("run_created", 2)]
+    async with tarry.Worker(format_1.wf, old_store):
+        await run.retry()
+        assert await result(run) == "x"
+        assert formats(await run.events()) == [("run_created", 1), ("format_changed", 2)]
+
+
+def test_a_setting_that_format_1_pinned_among_the_patches_is_still_pinned():
+    stored = Choices.stored(["a patch", "webhook_url\x003\x001\x00https://old.example"], [])
+    assert stored == Choices(("a patch",), (Pin("webhook_url", 3, "https://old.example"),))
+
+
+def test_an_error_of_tarrys_own_is_found_in_the_module_that_it_has_moved_to():
+    stored = Failure("tarry.actors.attempt", "StepInterruptedError", "cut off", "")
+    assert type(failures.restore(stored)) is StepInterruptedError

@@ -9,7 +9,7 @@ import pytest
 
 import tarry
 from tarry.store.backend import UnavailableError
-from tarry.store.requests import Flush
+from tarry.store.rules.flush import Flush
 from tests.support.waiting import result, types, until
 
 MISHAPS = ["failed commits", "lost answers", "aborted workers"]
@@ -42,10 +42,10 @@ def disturb(client, kind, fates):
     """Gives each commit with a request of that kind the next fate: "fail", "lose" or None."""
     backend, fates, met = client.store.backend, iter(fates), []
     transact = backend.transact
-    backend.doorbell.poll_seconds = 0.02  # a lost answer takes its rings with it
+    backend.doorbell.poll_seconds = 0.02  # a lost answer takes its notices with it
 
     def disturbed(work, done):
-        fate = next(fates, None) if any(isinstance(r, kind) for r in work._requests) else None
+        fate = next(fates, None) if any(isinstance(r, kind) for r in work.requests) else None
 
         def refuse(outcome=None):
             met.append(fate)

@@ -64,6 +64,17 @@ class Server:
     def stop(self, mode="immediate"):
         self._run("pg_ctl", "-w", "-m", mode, "stop", check=False)
 
+    def take_replica(self):
+        backup = ["-D", self.folder / "replica", "-d", self.url, "--checkpoint=fast", "--no-sync"]
+        subprocess.run([binaries() / "pg_basebackup", *backup], cwd="/", check=True, **UNPRIVILEGED)
+
+    def fail_over(self):
+        """The replica takes the server's place, without what has been committed since."""
+        self.stop()
+        shutil.rmtree(self.folder / "data")
+        (self.folder / "replica").rename(self.folder / "data")
+        self.start()
+
     def remove(self):
         self._janitor.communicate(b"\n")
 

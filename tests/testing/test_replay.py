@@ -122,7 +122,7 @@ async def test_a_workflow_that_is_gone_is_named(exported):
 @pytest.mark.parametrize(
     "damage",
     [
-        {"format": 2},
+        {"format": 3},
         {"events": "!"},
         {"events": "AAAA"},
         {"events": base64.b64encode(pack([])).decode()},

@@ -1,1 +1,1 @@
-"""The moving parts of a worker: an actor for each run and each token, and the background jobs."""
+"""The two actors: one for each token in use, and one for each run in memory."""

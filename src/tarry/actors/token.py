@@ -1,141 +1,250 @@
-"""Token actors: one for each token that this process is sending to, gone when its mailbox is empty.
+"""Token actors. Each puts its token's creates, disposes and receives in one order.
 
-Whatever touches a token goes through here into the store's one ordered queue. A create or a
-dispose goes straight on, inside its run's flush. A payload stays in the mailbox, in order, until
-the store has accepted or refused it; one that is early waits there, and follows the create that it
-is waiting for into the same commit.
+An actor owns an order, not a commit. It hands its operations to the store's queue one behind
+another without waiting for answers, so that they share commits. It stops doing that only while an
+earlier send has to be repeated: because it came before its hook, or because the store failed.
 """
 
 import asyncio
+from collections import deque
 from functools import partial
 from typing import Any
 
 from tarry.errors import HookNotFoundError
-from tarry.model.commands import CreateHook, HookInfo, Send
-from tarry.store import channels
-from tarry.store.requests import Flush
+from tarry.model.commands import HookInfo
+from tarry.store.backend import RefusedError
+from tarry.store.rules.flush import Flush
+from tarry.store.rules.sending import OutOfTurnError, Send, Turn
 from tarry.store.store import Callback, Store, pause_after
+from tarry.store.waking.notices import EVERYONE, Closed, TokenChanged
 
 
-class Tokens:
+class TokenActors:
+    """A process's only way to the store for a request that names a token."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.actors: dict[str, TokenActor] = {}
+        self.by_token: dict[str, TokenActor] = {}
+        self._to_advance: deque[TokenActor] = deque()
+        store.switchboard.listen(Closed, EVERYONE, self._on_closed)
 
-    def receive(self, send: Send, wait_seconds: float = 0) -> asyncio.Future[HookInfo | None]:
-        actor = self.actors.get(send.token)
+    def send(self, send: Send) -> "asyncio.Future[HookInfo | None]":
+        """Repeats the send for as long as its `wait` says, if the token has no hook."""
+        receive = _Receive(send, self.store)
+        self._actor_for(send.token).enrol(receive)
+        return receive.answered
+
+    def flush(self, flush: Flush, callback: Callback) -> None:
+        """Submits the flush, as one write, once it is next in the mailbox of each of its tokens."""
+        if not (flush.commands or flush.closing) or not (tokens := flush.tokens()):
+            return self.store.submit(flush, callback)
+        write = _Write(
+            flush, callback, {self._actor_for(t): claims for t, claims in tokens.items()}
+        )
+        for actor in write.actors:
+            actor.enrol(write)
+
+    def _actor_for(self, token: str) -> "TokenActor":
+        actor = self.by_token.get(token)
         if actor is None:
-            actor = self.actors[send.token] = TokenActor(self, send.token)
-        return actor.receive(send, wait_seconds)
+            actor = self.by_token[token] = TokenActor(self, token)
+        return actor
 
-    def create_and_dispose(self, flush: Flush, callback: Callback) -> None:
-        self.store.submit(flush, callback)
-        for command in flush.commands:
-            if type(command) is CreateHook and command.token in self.actors:
-                self.actors[command.token].forward()
+    def submit(self, write: "_Write") -> None:
+        self.store.submit(write.flush, partial(self._answered, write))
+        for actor in write.actors:
+            actor.submitted(write)
+        # One flush may let the next go, in a chain too long for recursion.
+        is_nested = bool(self._to_advance)
+        self._to_advance += write.actors
+        while self._to_advance and not is_nested:
+            self._to_advance[0].advance()
+            self._to_advance.popleft()
+
+    def _answered(self, write: "_Write", answer: Any) -> None:
+        for actor in write.actors:
+            actor.remove(write)
+        write.callback(answer)
+
+    def _on_closed(self, notice: Closed) -> None:
+        for actor in [*self.by_token.values()]:
+            actor.repeat_now()  # and so be told that the store is closed
 
 
-class _Letter:
-    __slots__ = ("answered", "claims_seen", "failing_since", "failures", "give_up_at", "send")
+class _Write:
+    """A run's flush. It is one entry in the mailbox of each token that it touches."""
 
-    def __init__(self, send: Send, answered: asyncio.Future[Any], give_up_at: float) -> None:
+    __slots__ = ("actors", "callback", "flush", "next_in")
+
+    def __init__(self, flush: Flush, callback: Callback, actors: "dict[TokenActor, bool]") -> None:
+        self.flush = flush
+        self.callback = callback
+        self.actors = actors  # and whether the flush claims that actor's token
+        self.next_in: set[TokenActor] = set()  # the mailboxes that have nothing to go before it
+
+
+class _Receive:
+    """A payload from a caller in this process."""
+
+    __slots__ = ("answered", "failures", "give_up_at", "send", "tried_since")
+
+    def __init__(self, send: Send, store: Store) -> None:
         self.send = send
-        self.answered = answered
-        self.give_up_at = give_up_at
-        self.claims_seen = 0
+        self.answered: asyncio.Future[Any] = store.loop.create_future()
+        self.give_up_at = 0.0
+        if send.wait is not None:
+            self.give_up_at = store.loop.time() + send.wait.seconds(store.clock.now())
         self.failures = 0
-        self.failing_since = 0.0
+        self.tried_since = 0.0
 
 
 class TokenActor:
-    def __init__(self, tokens: Tokens, token: str) -> None:
-        self._tokens = tokens
-        self._store = tokens.store
+    """One token's mailbox. An entry stays until it is answered, and the actor until none is left.
+
+    Entries take effect in the order that they were enrolled. A send that waits for a hook keeps
+    its place among the sends to that hook, but does not hold up what needs no hook or may make one:
+    a flush, a post, or a resume that fails for want of a hook.
+    """
+
+    __slots__ = (
+        *("_all", "_is_backing_off", "_mailbox", "_must_repeat", "_sends_in_store", "_store"),
+        *("_timer", "_timer_at", "_token", "_token_key", "_turn", "_unsent"),
+    )
+
+    def __init__(self, actors: TokenActors, token: str) -> None:
+        self._all = actors
+        self._store = actors.store
         self._token = token
-        self._mailbox: dict[_Letter, None] = {}  # waiting for a hook, or for the store to recover
-        self._in_store = 0
-        self._channel: str | None = None
-        self._claims_seen = 0
+        self._mailbox: dict[_Write | _Receive, bool] = {}  # and whether each is in the store
+        self._unsent: deque[_Write | _Receive] = deque()  # the rest of this turn
+        self._turn = Turn()
+        self._sends_in_store = 0
+        self._must_repeat = False  # begin another turn, once those in the store are answered
+        self._is_backing_off = False
+        self._token_key: str | None = None  # set while it listens for the token to be claimed
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = 0.0
 
-    def receive(self, send: Send, wait_seconds: float) -> asyncio.Future[Any]:
-        loop = self._store.loop
-        letter = _Letter(
-            send, loop.create_future(), loop.time() + wait_seconds if wait_seconds else 0
+    def __contains__(self, request: object) -> bool:
+        return any(
+            request is (each.flush if isinstance(each, _Write) else each.send)
+            for each in self._mailbox
         )
-        if wait_seconds and self._channel is None:
-            self._channel = channels.token(self._token)
-            self._store.switchboard.listen(self._channel, self._claimed)
-        queues_behind = bool(wait_seconds and self._mailbox)
-        self._mailbox[letter] = None
-        if queues_behind:
-            self._look_again_in(wait_seconds)
-        else:
-            self.forward()
-        return letter.answered
 
-    def forward(self) -> None:
+    def enrol(self, entry: _Write | _Receive) -> None:
+        self._mailbox[entry] = False
+        if type(entry) is _Receive and entry.give_up_at:
+            if self._token_key is None:
+                self._token_key = TokenChanged.key_for(self._token)
+                self._store.switchboard.listen(TokenChanged, self._token_key, self._on_claim)
+            if self._turn.is_lost:  # it would only be told the same as the one before it
+                return self._repeat_in(entry.give_up_at - self._store.loop.time())
+        self._unsent.append(entry)
+        self.advance()
+
+    def advance(self) -> None:
+        """Submits all that may go now."""
+        if self._is_backing_off or (self._must_repeat and self._sends_in_store):
+            return
+        if self._must_repeat:
+            self._begin_turn()
+        while self._unsent:
+            entry = self._unsent[0]
+            if isinstance(entry, _Write):
+                entry.next_in.add(self)
+                if len(entry.next_in) == len(entry.actors):
+                    self._all.submit(entry)
+                return
+            self._submit(entry)
+
+    def _begin_turn(self) -> None:
+        self._must_repeat, self._turn = False, Turn()
+        self._unsent = deque(entry for entry, in_store in self._mailbox.items() if not in_store)
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
-        letters, self._mailbox = self._mailbox, {}
-        for letter in letters:
-            if not letter.answered.done():
-                letter.claims_seen = self._claims_seen
-                if not letter.failures:
-                    letter.failing_since = self._store.loop.time()
-                self._in_store += 1
-                self._store.submit(letter.send, partial(self._answered, letter))
-        self._retire_if_empty()
 
-    def _claimed(self, detail: str, value: object) -> None:
-        self._claims_seen += 1
-        if not self._in_store:
-            self.forward()
+    def submitted(self, write: _Write) -> None:
+        self._unsent.popleft()
+        self._mailbox[write] = True
+        if write.actors[self] and self._token_key is not None:
+            self._must_repeat = True  # so that an early send follows the claim into its commit
 
-    def _answered(self, letter: _Letter, answer: Any) -> None:
-        self._in_store -= 1
-        if letter.answered.done():
-            pass
+    def _submit(self, receive: _Receive) -> None:
+        self._unsent.popleft()
+        if receive.answered.done():  # its caller has left
+            return self.remove(receive)
+        if not receive.failures:
+            receive.tried_since = self._store.loop.time()
+        receive.send.turn = self._turn
+        self._mailbox[receive] = True
+        self._sends_in_store += 1
+        self._store.submit(receive.send, partial(self._answered, receive))
+
+    def _answered(self, receive: _Receive, answer: Any) -> None:
+        self._sends_in_store -= 1
+        self._mailbox[receive] = False
+        if receive.answered.done():
+            self.remove(receive)
         elif not isinstance(answer, Exception):
-            letter.answered.set_result(answer)
-        elif (pause := self._pause_before_repeat(letter, answer)) is None:
-            letter.answered.set_exception(answer)
-        else:
-            self._mailbox[letter] = None
-            self._look_again_in(pause)
-        if not self._in_store and self._mailbox and letter.claims_seen != self._claims_seen:
-            self.forward()
-        else:
-            self._retire_if_empty()
+            receive.answered.set_result(answer)
+            self.remove(receive)
+        elif not self._will_repeat(receive, answer):
+            receive.answered.set_exception(answer)
+            self.remove(receive)
+        if self._mailbox:
+            self.advance()
 
-    def _pause_before_repeat(self, letter: _Letter, error: Exception) -> float | None:
-        if isinstance(error, HookNotFoundError):
-            letter.failures = 0
-            left = letter.give_up_at - self._store.loop.time()
-            return left if left > 0 else None
-        if not self._store.may_repeat(error, letter.failing_since):
-            return None
-        letter.send.repeated = True
-        letter.failures += 1
-        return pause_after(letter.failures)
+    def _will_repeat(self, receive: _Receive, error: Exception) -> bool:
+        if isinstance(error, OutOfTurnError):
+            self._hold_for_repeat()
+        elif isinstance(error, HookNotFoundError):
+            if (left := receive.give_up_at - self._store.loop.time()) <= 0:
+                return False
+            receive.failures, self._turn.is_lost = 0, True
+            self._repeat_in(left)
+        else:
+            # A refusal fails no other request, so what came after it is already on its way.
+            is_overtaken = isinstance(error, RefusedError) and self._sends_in_store
+            if is_overtaken or not self._store.may_repeat(error, receive.tried_since):
+                return False
+            receive.send.repeated = self._is_backing_off = True
+            receive.failures += 1
+            self._hold_for_repeat()
+            self._repeat_in(pause_after(receive.failures))
+        return True
 
-    def _look_again_in(self, seconds: float) -> None:
+    def remove(self, entry: _Write | _Receive) -> None:
+        del self._mailbox[entry]
+        if not self._mailbox:
+            del self._all.by_token[self._token]
+            if self._timer is not None:
+                self._timer.cancel()
+            if self._token_key is not None:
+                self._store.switchboard.unlisten(TokenChanged, self._token_key, self._on_claim)
+
+    def _hold_for_repeat(self) -> None:
+        self._must_repeat = True
+        if self._unsent and isinstance(first := self._unsent[0], _Write):
+            first.next_in.discard(self)
+
+    def _on_claim(self, notice: TokenChanged) -> None:
+        self._hold_for_repeat()
+        self.advance()
+
+    def repeat_now(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._is_backing_off = None, False
+        self._hold_for_repeat()
+        self.advance()
+
+    def _repeat_in(self, seconds: float) -> None:
         loop = self._store.loop
-        seconds = min(seconds, self._store.switchboard.poll_seconds)
+        seconds = min(seconds, self._store.switchboard.poll_seconds)  # a notice may be lost
         if self._timer is not None:
             if self._timer_at <= loop.time() + seconds:
                 return
             self._timer.cancel()
-        self._timer, self._timer_at = loop.call_later(seconds, self.forward), loop.time() + seconds
-
-    def _retire_if_empty(self) -> None:
-        if (
-            not self._mailbox
-            and not self._in_store
-            and self._tokens.actors.get(self._token) is self
-        ):
-            del self._tokens.actors[self._token]
-            if self._channel is not None:
-                self._store.switchboard.unlisten(self._channel, self._claimed)
+        self._timer = loop.call_later(seconds, self.repeat_now)
+        self._timer_at = loop.time() + seconds

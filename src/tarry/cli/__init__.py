@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 import click
 
-from tarry.cli import acting, checking, inspecting, output, serving, showing, starting
+from tarry.cli import acting, checking, inspecting, migrating, output, serving, showing, starting
 from tarry.errors import TarryError
 
 _REFUSED = 2
@@ -46,6 +46,7 @@ class _Commands(click.Group):
         acting.retry,
         acting.prune,
         checking.check,
+        migrating.migrate,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )

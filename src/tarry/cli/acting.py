@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import click
 
 from tarry.cli import output
 from tarry.cli.parameters import BAD_NEWS, TEXT, Checked, find_all, json_option, on_store
 from tarry.client.runs import get_run
+from tarry.client.runs import retry as retry_run
 from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
 from tarry.operating import pruning, runs
-from tarry.store.requests import Retry
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
@@ -69,9 +70,7 @@ async def retry(
         output.note("No run has failed by divergence.")
     # Newest first, so that a parent finds its child alive again.
     found.sort(key=lambda run: run.created_at, reverse=True)
-    return await _each(
-        found, lambda run: store.call(Retry(run.id, force, run.log)), "revived", as_json
-    )
+    return await _each(found, partial(retry_run, store, force=force), "revived", as_json)
 
 
 async def _each(

@@ -11,18 +11,27 @@ from msgspec import Struct
 from tarry.cli import apps, output, parameters
 from tarry.cli.parameters import BAD_NEWS, json_option, store_option
 from tarry.client.checking import check_stored
+from tarry.client.connection import Client
 from tarry.codec import wire
 from tarry.errors import FatalError, RunNotFoundError, StoreError, TarryError
 from tarry.model.events import RunCreated
 from tarry.operating import health, timeline
 from tarry.operating.runs import UNFINISHED
 from tarry.runtime.definitions import Workflow, by_name
-from tarry.store import listing
+from tarry.store import formats, listing
+from tarry.store.backend import Backend
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
 _MOST_COUNTED = 1_000_000
 _MOST_PRINTED = 20
+
+
+class _Reader(Client):
+    """A deploy is checked before it is made, and so before any migration."""
+
+    async def _if_older(self, backend: Backend) -> None:
+        await formats.read_as_it_is(backend)
 
 
 class Divergence(Struct):
@@ -59,7 +68,7 @@ def check(app: str, strict: bool, store: str | None, as_json: bool) -> int | Non
         is_unsafe = findings.diverged or findings.nondeterministic
         return BAD_NEWS if is_unsafe or (strict and findings.undefined) else None
 
-    return parameters.in_store(store, report)
+    return parameters.in_store(store, report, _Reader)
 
 
 async def _replay_all(store: Store, workflows: dict[str, Workflow[..., Any]]) -> Findings:

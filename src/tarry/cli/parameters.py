@@ -109,11 +109,15 @@ def attributes_option(text: str) -> Callable[[Any], Any]:
     )
 
 
-def in_store(location: str | None, work: Callable[[Store], Awaitable[int | None]]) -> int | None:
+def in_store(
+    location: str | None,
+    work: Callable[[Store], Awaitable[int | None]],
+    kind: type[Client] = Client,
+) -> int | None:
     """Runs `work` inside a client of a store that exists already. It gives the exit code."""
 
     async def run() -> int | None:
-        async with Client(location, create=False) as client:
+        async with kind(location, create=False) as client:
             return await work(client.store)
 
     return asyncio.run(run())

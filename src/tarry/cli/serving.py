@@ -1,20 +1,22 @@
 """The commands that run until they are stopped: `worker` and `ui`."""
 
-import asyncio
 import importlib
 import importlib.util
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
+import anyio
 import click
+from anyio.abc import TaskStatus
 
-from tarry.actors.host import Settings
 from tarry.cli import apps, log_format
 from tarry.cli.parameters import ADDRESS, DURATION, Address, store_option
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
+from tarry.store.backend import Backend
+from tarry.worker.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -55,20 +57,21 @@ def worker(
 
     SIGTERM or SIGINT makes it hand its runs over and exit. A second signal ends it at once.
     """
-    opened = Worker(apps.load(app), store, **settings)
+    stop = _StopSignal()
+    opened = _StoppableWorker(stop, apps.load(app), store, **settings)
     if webhooks is not None:
         _check_can_serve(webhooks)
     log_format.configure(form, log_level)
 
     async def serve() -> None:
         if webhooks is None:
-            await asyncio.Event().wait()
+            await anyio.sleep_forever()
         else:
             from tarry.web import serve_webhooks
 
             await serve_webhooks(*webhooks)
 
-    _run(_until_stopped(opened, serve))
+    _run(partial(_until_stopped, stop, opened, serve))
 
 
 @click.command()
@@ -80,9 +83,8 @@ def ui(store: str | None, host: str, port: int, read_only: bool) -> None:
     """Serve the web page, and print its secret link."""
     from tarry.web.ui import serve
 
-    _run(
-        _until_stopped(Client(store, create=False), lambda: serve(host, port, read_only=read_only))
-    )
+    page = partial(serve, host, port, read_only=read_only)
+    _run(partial(_until_stopped, _StopSignal(), Client(store, create=False), page))
 
 
 def _check_can_serve(address: Address) -> None:
@@ -92,32 +94,57 @@ def _check_can_serve(address: Address) -> None:
     listen(*address).close()
 
 
-def _run(main: Coroutine[Any, Any, None]) -> None:
+def _run(main: Callable[[], Awaitable[None]]) -> None:
     has_uvloop = importlib.util.find_spec("uvloop") is not None
     new_loop = importlib.import_module("uvloop").new_event_loop if has_uvloop else None
-    with asyncio.Runner(loop_factory=new_loop) as runner:
-        runner.run(main)
+    anyio.run(main, backend_options={"loop_factory": new_loop})
+
+
+class _StopSignal:
+    """Cancels only what waits. Opening and closing a worker are left to finish."""
+
+    def __init__(self) -> None:
+        self._has_come = False
+        self._waiting: anyio.CancelScope | None = None
+
+    async def receive(self, *, task_status: TaskStatus[None]) -> None:
+        with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
+            task_status.started()
+            await anext(signals)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        self._has_come = True
+        if self._waiting is not None:
+            self._waiting.cancel()
+
+    async def interrupts(self, work: Callable[[], Awaitable[object]]) -> bool:
+        with anyio.CancelScope() as self._waiting:
+            if not self._has_come:
+                await work()
+        return self._has_come
+
+
+class _StoppableWorker(Worker):
+    def __init__(self, stop: _StopSignal, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._stop = stop
+
+    async def _if_older(self, backend: Backend) -> None:
+        if await self._stop.interrupts(partial(super()._if_older, backend)):
+            raise click.exceptions.Exit
 
 
 async def _until_stopped(
-    client: AbstractAsyncContextManager[object], serve: Callable[[], Awaitable[object]]
+    stop: _StopSignal, client: Client, serve: Callable[[], Awaitable[object]]
 ) -> None:
-    loop = asyncio.get_running_loop()
-    stopped = loop.create_future()
-
-    def stop() -> None:
-        for number in _STOP_SIGNALS:
-            loop.remove_signal_handler(number)
-            signal.signal(number, signal.SIG_DFL)
-        if not stopped.done():
-            stopped.set_result(None)
-
-    for number in _STOP_SIGNALS:
-        loop.add_signal_handler(number, stop)
-    async with client:
-        serving = asyncio.ensure_future(serve())
-        await asyncio.wait([serving, stopped], return_when=asyncio.FIRST_COMPLETED)
-        serving.cancel()
-        await asyncio.wait([serving])
-        if not serving.cancelled():
-            serving.result()
+    failure: Exception | None = None
+    async with anyio.create_task_group() as group:
+        await group.start(stop.receive)
+        try:
+            async with client:
+                await stop.interrupts(serve)
+        except Exception as error:
+            failure = error  # raised as it is, and not inside a group
+        group.cancel_scope.cancel()
+    if failure is not None:
+        raise failure

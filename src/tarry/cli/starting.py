@@ -16,11 +16,12 @@ from tarry.client.runs import get_run
 from tarry.codec import wire
 from tarry.errors import RunCancelledError, TypeValidationError, UsageError, WorkflowRunFailedError
 from tarry.model.clock import Clock
-from tarry.model.commands import Start
+from tarry.model.commands import NewRun
 from tarry.operating import resuming, runs
 from tarry.operating.values import as_text
 from tarry.runtime.definitions import Workflow, by_name
 from tarry.store import reading
+from tarry.store.rules.starting import Start
 from tarry.store.store import Store
 
 
@@ -50,7 +51,7 @@ def start(
 
     async def run() -> int | None:
         async with Client(store) as client:
-            run_id = await client.store.call(request)
+            run_id = await client.store.call(Start(request))
             if not as_json:
                 output.line(run_id)
             if wait:
@@ -73,7 +74,7 @@ def _find(app: str, name: str) -> Workflow[..., Any]:
     raise UsageError(f"{app} has no workflow {name!r}. {hint}")
 
 
-def _request(workflow: Workflow[..., Any], given: Any) -> Start:
+def _request(workflow: Workflow[..., Any], given: Any) -> NewRun:
     declared = workflow.signature.parameters
     takes = f"It takes: {', '.join(declared) or 'nothing'}."
     if not isinstance(given, dict):
@@ -91,7 +92,7 @@ def _request(workflow: Workflow[..., Any], given: Any) -> Start:
     for key, value in named.items():
         if declared[key].kind is Parameter.VAR_POSITIONAL and not isinstance(value, list):
             raise UsageError(f"The argument {key!r} of {workflow.name} must be a list.")
-    request = workflow.start_request(*workflow.signature.arrange(named), Clock().now())
+    request = workflow.new_run(*workflow.signature.arrange(named), Clock().now())
     for path in _dropped(named, wire.decode_for_display(request.arguments), ""):
         raise TypeValidationError(f"{workflow.name} takes no field {path[1:]:.200}.")
     return request

@@ -10,54 +10,66 @@ from contextlib import suppress
 from typing import Any, Self, TypeVar, overload
 from weakref import WeakSet
 
+import anyio
+from anyio.from_thread import BlockingPortal
+
 from tarry.client.connection import Client, entered
 from tarry.errors import ContextError, NondeterminismError, StoreError, UsageError
 from tarry.runtime import sites
-from tarry.runtime.current import machine_or_none
+from tarry.runtime.current import body_or_none
+from tarry.runtime.loop import internals
 from tarry.store.locations import Location
 
 T = TypeVar("T")
 
 
 class _ClientThread:
-    """An open client on a loop of its own. It has no finalizer, so a forked child may drop it."""
+    """An open client on a loop of its own.
+
+    It has no finalizer, so a forked child may drop it. anyio's `start_blocking_portal` has one,
+    which would wait there for a thread that does not exist.
+    """
 
     def __init__(self, location: Location | None) -> None:
         self.client = Client(location)
         self._closing: Future[None] = Future()
-        opened: Future[asyncio.AbstractEventLoop] = Future()
+        opened: Future[BlockingPortal] = Future()
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(self._serve(opened)), name="tarry-client", daemon=True
+            target=anyio.run, args=(self._serve, opened), name="tarry-client", daemon=True
         )
         self._thread.start()
         try:
-            self.loop = opened.result()
+            self._portal = opened.result()
         except BaseException:
             self._closing.set_result(None)
             raise
 
-    async def _serve(self, opened: "Future[asyncio.AbstractEventLoop]") -> None:
+    async def _serve(self, opened: "Future[BlockingPortal]") -> None:
+        self._loop = asyncio.get_running_loop()
         try:
             await self.client.__aenter__()
         except Exception as error:
             return opened.set_exception(error)
-        opened.set_result(asyncio.get_running_loop())
-        await asyncio.wrap_future(self._closing)
-        await self.client.__aexit__()
+        async with BlockingPortal() as portal:
+            opened.set_result(portal)
+            await asyncio.wrap_future(self._closing)
+            await self.client.__aexit__()  # which ends the calls that wait on the store
+            await portal.stop(cancel_remaining=True)
+
+    def close(self) -> None:
+        self._closing.set_result(None)
+        self._thread.join()
 
     def submit(self, call: Awaitable[Any] | AsyncIterable[Any]) -> "Future[Any]":
-        if asyncio._get_running_loop() in (self.loop, (Client.stand_in or self.client).store.loop):
+        own_loops = (self._loop, (Client.stand_in or self.client).store.loop)
+        if internals.get_running_loop() in own_loops:
             raise ContextError("A blocking call here would block its own store. Use await.")
 
         async def run() -> Any:
             entered.set((self.client,))
             return await call if isinstance(call, Awaitable) else [item async for item in call]
 
-        return asyncio.run_coroutine_threadsafe(run(), self.loop)
-
-    def close(self) -> None:
-        self._closing.set_result(None)
-        self._thread.join()
+        return self._portal.start_task_soon(run)
 
 
 class SyncClient:
@@ -94,7 +106,7 @@ class SyncClient:
     def _check(call: object) -> None:
         if not isinstance(call, Awaitable | AsyncIterable):
             raise UsageError("call() takes a call, as in client.call(tarry.start(flow, 1)).")
-        if machine_or_none():
+        if body_or_none():
             raise NondeterminismError(
                 f"The workflow uses a blocking client at {sites.caller()}, which every replay "
                 "would do again. Await the call itself, or make it in a step."

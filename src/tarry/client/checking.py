@@ -2,55 +2,70 @@
 
 import asyncio
 import base64
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 from msgspec import DecodeError, convert
 
 from tarry.codec.wire import pack
 from tarry.errors import SerializationError
-from tarry.model.events import AnyEvent, HookCreated, RunCreated, decode_events
-from tarry.runtime.definitions import Workflow
+from tarry.model.choices import Choices, Pin
+from tarry.model.events import FORMAT, AnyEvent, HookCreated, RunCreated, decode_events
+from tarry.runtime.hooks import TokenMaker, generate_token
 from tarry.runtime.machine import Machine
+from tarry.runtime.specs import WorkflowSpec
 from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
-
-EXPORT_FORMAT = 1
 
 
 async def export(store: Store, run: RunRow) -> dict[str, Any]:
     """The run as JSON. The secret behind its generated tokens stays in the store."""
     events = [event async for page in reading.log(store, run) for event in page]
+    choices = run.extras().choices()
     return {
-        "format": EXPORT_FORMAT,
+        "format": FORMAT,
         "run_id": run.id,
         "workflow": run.workflow,
         "status": run.status,
         "applied": run.applied,
-        "patches": run.extras().patches,
+        "patches": list(choices.patches),
+        "pins": [[pin.name, pin.first_op, pin.value] for pin in choices.pins],
         "events": base64.b64encode(pack(events)).decode(),
     }
 
 
-async def check_stored(store: Store, run: RunRow, workflow: Workflow[..., Any]) -> None:
+async def check_stored(store: Store, run: RunRow, workflow: WorkflowSpec) -> None:
     """Raises ReplayDivergenceError if the workflow no longer does what the run's log records."""
-    machine = _machine(workflow, run.id, run.secret, run.length, run.applied, run.extras().patches)
-    await _feed(machine, reading.log(store, run))
+    make_machine = partial(
+        Machine,
+        workflow,
+        run.id,
+        make_token=partial(generate_token, run.secret),
+        stored=run.length,
+        applied=run.applied,
+        choices=run.extras().choices(),
+    )
+    await _replay(make_machine, reading.log(store, run))
 
 
-async def check_exported(exported: Mapping[str, Any], workflow: Workflow[..., Any]) -> None:
+async def check_exported(exported: Mapping[str, Any], workflow: WorkflowSpec) -> None:
     try:
-        if exported["format"] != EXPORT_FORMAT:
+        if exported["format"] not in range(1, FORMAT + 1):
             raise SerializationError(
                 f"The export has format {exported['format']!r:.20}; "
-                f"this release reads format {EXPORT_FORMAT}."
+                f"this release reads up to format {FORMAT}."
             )
         events = decode_events(base64.b64decode(exported["events"], validate=True))
-        run_id, applied, patches = convert(
-            [exported["run_id"], exported["applied"], exported["patches"]],
-            tuple[str, int, list[str]],
+        run_id, applied, patches, pins = convert(
+            [
+                *(exported[key] for key in ("run_id", "applied", "patches")),
+                exported.get("pins", []),
+            ],
+            tuple[str, int, list[str], list[Pin]],
         )
+        choices = Choices.stored(patches, pins)
     except (KeyError, TypeError, ValueError, DecodeError) as error:
         raise SerializationError(f"The export is damaged: {error!r:.200}") from None
     if not events or not isinstance(events[0], RunCreated):
@@ -59,39 +74,33 @@ async def check_exported(exported: Mapping[str, Any], workflow: Workflow[..., An
     async def pages() -> AsyncIterable[list[AnyEvent]]:
         yield events
 
-    tokens = {event.hook_id: event.token for event in events if isinstance(event, HookCreated)}
-    await _feed(_machine(workflow, run_id, b"", len(events), applied, patches, tokens), pages())
-
-
-def _machine(
-    workflow: Workflow[..., Any],
-    run_id: str,
-    secret: bytes,
-    stored: int,
-    applied: int,
-    patches: Iterable[str],
-    tokens: dict[str, str] | None = None,
-) -> Machine:
-    return Machine(
+    make_machine = partial(
+        Machine,
         workflow,
         run_id,
-        secret,
-        stored=stored,
+        make_token=_tokens_as_logged(events),
+        stored=len(events),
         applied=applied,
-        patches=patches,
-        known_tokens=tokens,
+        choices=choices,
     )
+    await _replay(make_machine, pages())
 
 
-async def _feed(machine: Machine, pages: AsyncIterable[list[AnyEvent]]) -> None:
-    loop = asyncio.get_running_loop()
+def _tokens_as_logged(events: list[AnyEvent]) -> TokenMaker:
+    logged = {event.hook_id: event.token for event in events if isinstance(event, HookCreated)}
+    return lambda hook_id: logged.get(hook_id) or generate_token(b"", hook_id)
 
-    def apply(page: list[AnyEvent], applied: asyncio.Future[None]) -> None:
+
+async def _replay(
+    make_machine: Callable[[Any], Machine], pages: AsyncIterable[list[AnyEvent]]
+) -> None:
+    loop, machine = asyncio.get_running_loop(), None
+
+    def apply(machine: Machine, page: list[AnyEvent], applied: asyncio.Future[None]) -> None:
         if applied.cancelled():
             return
         try:
-            for event in page:
-                machine.apply(event)
+            machine.advance(page)
         except Exception as error:
             applied.set_exception(error)
         else:
@@ -99,10 +108,12 @@ async def _feed(machine: Machine, pages: AsyncIterable[list[AnyEvent]]) -> None:
 
     try:
         async for page in pages:
+            machine = machine or make_machine(page[0])
             # From a plain callback, as a body's tasks cannot be stepped from inside this task.
             applied = loop.create_future()
-            loop.call_soon(apply, page, applied)
+            loop.call_soon(apply, machine, page, applied)
             await applied
     finally:
-        loop.call_soon(machine.drop)
-        await asyncio.sleep(0)
+        if machine is not None:
+            loop.call_soon(machine.drop)
+            await asyncio.sleep(0)

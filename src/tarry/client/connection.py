@@ -5,21 +5,20 @@ import os
 import time
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from tarry.actors.token import Tokens
+from tarry.actors.token import TokenActors
 from tarry.codec import wire
 from tarry.errors import ContextError, NondeterminismError
-from tarry.model.commands import Call
 from tarry.runtime import sites
-from tarry.runtime.current import machine_or_none
+from tarry.runtime.current import body_or_none
+from tarry.store import formats
 from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
+from tarry.store.rules.calls import CallRequest
+from tarry.store.rules.starting import Start
 from tarry.store.store import Store
-
-if TYPE_CHECKING:
-    from tarry.actors.host import Host
-    from tarry.client.worker import Worker
+from tarry.worker.supervisor import Supervisor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,18 +32,21 @@ class Client:
     """An open store. While it is open, calls such as `tarry.start()` use it."""
 
     # A test environment's worker. While there is one, every client that opens joins it.
-    stand_in: "Worker | None" = None
+    stand_in: "Client | None" = None
 
     def __init__(self, store: Location | None = None, *, create: bool = True) -> None:
         self._location = store
         self._create = create
         self._joined: Client | None = None
         self.store: Store
-        self.tokens: Tokens
-        self.host: Host | None = None
+        self.tokens: TokenActors
+        self.supervisor: Supervisor | None = None  # of a worker
 
     def _backend(self) -> Backend:
         return backend_for(self._location)
+
+    async def _if_older(self, backend: Backend) -> None:
+        await formats.refuse(backend)
 
     async def __aenter__(self) -> Self:
         if self in _open:
@@ -52,13 +54,17 @@ class Client:
         self._joined = Client.stand_in
         if self._joined is None:
             self.store = Store(self._backend())
-            await self.store.open(create=self._create)
-            self.tokens = Tokens(self.store)
+            await self.store.open(create=self._create, if_older=self._if_older)
+            self.tokens = TokenActors(self.store)
             _open.append(self)
             entered.set((*entered.get(), self))
         else:
             joined = self._joined
-            self.store, self.tokens, self.host = joined.store, joined.tokens, joined.host
+            self.store, self.tokens, self.supervisor = (
+                joined.store,
+                joined.tokens,
+                joined.supervisor,
+            )
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -73,6 +79,14 @@ class Client:
             return work
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.store.loop))
 
+    def has_in_memory(self, run_id: str) -> bool:
+        """Whether the run is right here, so that it cannot end or reply without a notice."""
+        return self.supervisor is not None and run_id in self.supervisor.residents.by_id
+
+    def place(self, start: Start) -> None:
+        if self.supervisor is not None:
+            self.supervisor.outfitter.place(start)
+
     async def waiting_for(self, work: Coroutine[Any, Any, T]) -> T:
         """Awaits something that may need time to pass. A test environment skips that time."""
         return await work
@@ -84,9 +98,8 @@ def connect(store: Location | None = None) -> Client:
 
 
 def current() -> Client:
-    if machine := machine_or_none():
-        if machine.loop.closed:
-            machine.loop.refuse()
+    if body := body_or_none():
+        body.journal.loop.refuse_if_closed()
         raise NondeterminismError(
             f"The workflow reads the store at {sites.caller()}, which would not replay alike. "
             "Do that in a step."
@@ -110,8 +123,7 @@ def current() -> Client:
 
 
 def now() -> int:
-    machine = machine_or_none()
-    return time.time_ns() // 1000 if machine else current().store.clock.now()
+    return time.time_ns() // 1000 if body_or_none() else current().store.clock.now()
 
 
 async def on_client(
@@ -123,9 +135,9 @@ async def on_client(
     return await client.run(work(client, *args, **kwargs))
 
 
-async def perform(call: Call[T], **compared: Any) -> T:
+async def perform(call: CallRequest[T], **compared: Any) -> T:
     """Makes a call: durably from a workflow, where replay checks `compared`, or else at once."""
-    if machine := machine_or_none():
-        return await machine.call(call, wire.pack(compared))
+    if body := body_or_none():
+        return await body.calls.make(call, wire.pack(compared))  # type: ignore[no-any-return]
     client = current()
     return await client.run(client.store.call(call))

@@ -11,11 +11,11 @@ from tarry.codec import shapes, wire
 from tarry.codec.typed import codec_for
 from tarry.errors import HookDisposedError, TypeValidationError, UsageError
 from tarry.model import durations, limits
-from tarry.model.commands import Send
 from tarry.model.durations import Duration
-from tarry.runtime.current import machine_for
+from tarry.runtime.current import body_for
 from tarry.runtime.definitions import BoundWorkflow
-from tarry.runtime.hooks import HookRecord
+from tarry.runtime.hook import HookRecord
+from tarry.store.rules.sending import Send
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class HookEvent(Generic[T]):
 
     def reply(self, payload: T, value: Any) -> None:
         """Answers the `ask()` that sent this payload. It does nothing if nobody asked."""
-        self._record.machine.reply(self._record, payload, wire.encode(value, "the reply")[0])
+        self._record.reply(payload, wire.encode(value, "the reply")[0])
 
 
 def create_hook(
@@ -76,13 +76,13 @@ def create_hook(
     retain: Duration | None = None,
     webhook: bytes | None = None,
 ) -> HookRecord:
-    return machine_for(f"{payload_type.__name__}.wait()").create_hook(
+    return body_for(f"{payload_type.__name__}.wait()").hooks.create(
         None if token is None else limits.check_name("token", token),
         codec_for(payload_type),
-        None if metadata is None else wire.encode(metadata, "metadata")[0],
-        shapes.shape_of(payload_type),
-        None if retain is None else durations.parse(retain),
-        webhook,
+        metadata=None if metadata is None else wire.encode(metadata, "metadata")[0],
+        shape=shapes.shape_of(payload_type),
+        retain=None if retain is None else durations.parse(retain),
+        webhook=webhook,
     )
 
 
@@ -130,7 +130,7 @@ class BaseHook:
             if not isinstance(start, BoundWorkflow):
                 raise UsageError("start= takes a workflow with its arguments: flow.bind(...).")
             send.start = start_request(start.workflow, start.args, start.kwargs)
-            send.start.detached = True  # it serves every sender, not just the first
+            send.start.run.detached = True  # it serves every sender, not just the first
         owner = await sending.send(send)
         if owner is None:
             return None

@@ -9,17 +9,26 @@ from msgspec import Raw
 
 from tarry.client import connection, streams
 from tarry.client.connection import Client, on_client, perform
+from tarry.codec import wire
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
-from tarry.errors import ContextError, LimitError, UsageError
-from tarry.model import commands, events, limits
+from tarry.errors import ContextError, HookConflictError, LimitError, UsageError
+from tarry.model import events, limits
 from tarry.model.clock import to_datetime, to_micros
+from tarry.model.commands import RunState
 from tarry.model.events import AnyEvent, RunStatus
+from tarry.model.failure import Failure
 from tarry.runtime import endings
-from tarry.runtime.current import StepScope, machine_or_none, step_scope
+from tarry.runtime.current import StepScope, body_or_none, whose
 from tarry.runtime.definitions import Workflow
-from tarry.store import listing, reading, requests
+from tarry.store import listing, reading
 from tarry.store.rows import RunRow
+from tarry.store.rules.attributes import Inspect, SetAttributes
+from tarry.store.rules.ending import AwaitRun, Cancel
+from tarry.store.rules.retry import Retry
+from tarry.store.rules.starting import Start
+from tarry.store.store import Store
+from tarry.store.waking.notices import RunLeft
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,17 +59,17 @@ class Run(Generic[T]):
     async def attributes(self) -> dict[str, str]:
         return (await self._inspect()).attributes
 
-    async def _inspect(self) -> commands.RunState:
-        if machine_or_none():
-            return await perform(commands.Inspect(self.run_id), run_id=self.run_id)
+    async def _inspect(self) -> RunState:
+        if body_or_none():
+            return await perform(Inspect(self.run_id), run_id=self.run_id)
         run = await on_client(_row, self.run_id)
-        return commands.RunState(run.status, run.extras().attributes)
+        return RunState(run.status, run.extras().attributes)
 
     async def return_value(self) -> T:
         """Waits for the run to end. Raises WorkflowRunFailedError or RunCancelledError."""
         result: Any
-        if machine_or_none():
-            result = await perform(commands.AwaitRun(self.run_id), run_id=self.run_id)
+        if body_or_none():
+            result = await perform(AwaitRun(self.run_id), run_id=self.run_id)
         else:
             client = connection.current()
             ending = await client.run(client.waiting_for(_ending(client, self.run_id)))
@@ -75,11 +84,11 @@ class Run(Generic[T]):
 
     async def cancel(self, *, reason: str | None = None) -> None:
         """Lets running steps settle, then raises CancelledError in the body."""
-        await perform(commands.Cancel(self.run_id, _checked(reason)), run_id=self.run_id)
+        await perform(Cancel(self.run_id, _checked(reason)), run_id=self.run_id)
 
     async def terminate(self, *, reason: str | None = None) -> None:
         """Ends the run now, with no clean-up, and frees its tokens."""
-        request = commands.Cancel(self.run_id, _checked(reason), terminate=True)
+        request = Cancel(self.run_id, _checked(reason), terminate=True)
         await perform(request, run_id=self.run_id, terminate=True)
 
     async def retry(self, *, force: bool = False) -> None:
@@ -124,48 +133,68 @@ async def _events(client: Client, run_id: str) -> list[AnyEvent]:
 
 
 async def _ending(client: Client, run_id: str) -> events.Ending:
-    with client.store.switchboard.watch(run_id) as watch:
-        if client.host is not None and run_id in client.host.residents.by_id:
-            await watch.wait()  # it is running right here, so there is nothing to read yet
-        while (ending := watch.value or await reading.ending(client.store, run_id)) is None:
+    with client.store.switchboard.watch((RunLeft, run_id)) as watch:
+        if client.has_in_memory(run_id):
             await watch.wait()
-        return ending
+        while True:
+            left = watch.first(RunLeft)
+            if ending := (left and left.ending) or await reading.ending(client.store, run_id):
+                return ending
+            await watch.wait()
 
 
 async def _retry(client: Client, run_id: str, force: bool) -> None:
-    run = await reading.run(client.store, run_id)
-    await client.store.call(requests.Retry(run_id, force, run.log))
+    await retry(client.store, await reading.run(client.store, run_id), force=force)
+
+
+async def retry(store: Store, run: RunRow, *, force: bool) -> None:
+    """Does nothing if the run has been revived since that row was read."""
+    ending = await reading.ending(store, run.id)
+    tokens = _in_conflict(ending.failure) if isinstance(ending, events.RunFailed) else set()
+    await store.call(Retry(run.id, force, run.log, tokens))
+
+
+def _in_conflict(failure: Failure) -> set[str]:
+    """The tokens of each HookConflictError that is part of the failure."""
+    related = [failure]
+    for each in related:
+        related += [*each.members, *([each.cause] if each.cause else [])]
+    return {
+        wire.decode_leniently(each.attributes["token"])
+        for each in related
+        if (each.module, each.name) == (HookConflictError.__module__, HookConflictError.__name__)
+    }
 
 
 def start_request(
     workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> commands.Start:
+) -> Start:
     if not isinstance(workflow, Workflow):
         raise UsageError(
             f"Only a function marked with @wf.workflow can be started, not {workflow!r:.80}. "
             "Pass the function and then its arguments, as in tarry.start(flow, 1)."
         )
-    return workflow.start_request(args, kwargs, connection.now())
+    return Start(workflow.new_run(args, kwargs, connection.now()))
 
 
 async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
     """Starts a run, and returns once that is durable. In a workflow, the run is its child."""
     request = start_request(workflow, args, kwargs)
-    if machine_or_none():
+    if body_or_none():
         # Without the defaults, so that the child may gain a parameter while its parent waits.
         given = Raw(workflow.signature.encode(args, kwargs))
-        run_id = await perform(request, workflow=workflow.name, arguments=given, key=request.key)
+        key = workflow.options.key
+        run_id = await perform(request, workflow=workflow.name, arguments=given, key=key)
     else:
         run_id = await on_client(_start, request)
     return Run(run_id, workflow.signature.result)
 
 
-async def _start(client: Client, request: commands.Start) -> str:
-    if client.host is not None:
-        client.host.offer(request)
+async def _start(client: Client, request: Start) -> str:
+    client.place(request)
     if client.store.telemetry is None:
         return await client.store.call(request)
-    with client.store.telemetry.starting(request):
+    with client.store.telemetry.starting(request.run):
         return await client.store.call(request)
 
 
@@ -196,13 +225,13 @@ async def remove_attributes(*keys: str, allow_reserved_attributes: bool = False)
 
 async def _change_attributes(changes: Mapping[str, str | None], allow_reserved: bool) -> None:
     limits.check_attributes(changes, allow_reserved=allow_reserved)
-    where = machine_or_none() or step_scope.get()
+    where = whose()
     if where is None:
         raise ContextError("Attributes are set from a workflow or a step.")
     if changes and where.run_id:  # a step that is called plainly has no run to label
         plain = {str.__str__(key): value and str.__str__(value) for key, value in changes.items()}
         worker = where.worker_id if isinstance(where, StepScope) else None
-        await perform(commands.SetAttributes(where.run_id, plain, worker), changes=plain)
+        await perform(SetAttributes(where.run_id, plain, worker), changes=plain)
 
 
 @dataclass(frozen=True)

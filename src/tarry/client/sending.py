@@ -8,14 +8,17 @@ from typing import Any
 from tarry.client import connection
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.messages import ResumeMessage
-from tarry.codec import wire
+from tarry.codec import fitting, wire
 from tarry.errors import HookDisposedError, HookNotFoundError
 from tarry.model import durations, ids, limits
 from tarry.model.clock import SECOND, to_datetime
-from tarry.model.commands import HookInfo, Send
+from tarry.model.commands import HookInfo
 from tarry.model.durations import Duration, Span
-from tarry.runtime.current import machine_or_none
-from tarry.store import channels, reading
+from tarry.runtime.body import Body
+from tarry.runtime.current import body_or_none
+from tarry.store import reading
+from tarry.store.rules.sending import Send
+from tarry.store.waking.notices import Replied, RunLeft, TokenChanged
 
 _FIRST_PAUSE = SECOND // 20
 _LONGEST_PAUSE = 60 * SECOND
@@ -39,40 +42,40 @@ def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | N
     token = limits.check_name("token", target.token if isinstance(target, Hook) else target)
     now = connection.now()
     if resume_id is None:
-        send = Send(
-            token, ids.new_id(now), payload, wire.digest(payload), now // 1000 * 1000, shape
-        )
+        send = _new_send(token, ids.new_id(now), payload, now // 1000 * 1000, shape)
         send.id_is_new = True
     else:
         resume_id = limits.check_name("resume id", resume_id)
-        made_at = ids.time_in(resume_id) or now
-        send = Send(token, resume_id, payload, wire.digest(payload), made_at, shape)
+        send = _new_send(token, resume_id, payload, ids.time_in(resume_id) or now, shape)
     send.hook_id = target.hook_id if isinstance(target, Hook) else None
     return send
 
 
+def _new_send(token: str, resume_id: str, payload: bytes, made_at: int, shape: str) -> Send:
+    digest = wire.digest(payload)
+    return Send(token, resume_id, payload, digest, made_at, shape, fitting.check_stored)
+
+
 async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
-    span = None if wait is None or request.hook_id else durations.parse(wait)
-    if machine_or_none():
-        return await _send_durably(request, span)
+    request.wait = None if wait is None or request.hook_id else durations.parse(wait)
+    if body := body_or_none():
+        return await _send_durably(body, request)
     client = connection.current()
-    sending = _send(client, request, span.seconds(client.store.clock.now()) if span else 0)
-    return await client.run(sending)
+    return await client.run(_send(client, request))
 
 
-async def _send(client: Client, request: Send, wait_seconds: float) -> HookInfo | None:
-    if request.start is not None and client.host is not None:
-        client.host.offer(request.start)
+async def _send(client: Client, request: Send) -> HookInfo | None:
+    if request.start is not None:
+        client.place(request.start)
     if client.store.telemetry is None:
-        return await client.tokens.receive(request, wait_seconds)
-    with client.store.telemetry.sending(request):
-        return await client.tokens.receive(request, wait_seconds)
+        return await client.tokens.send(request)
+    with client.store.telemetry.sending(request.token) as span:
+        request.join_trace(span)
+        return await client.tokens.send(request)
 
 
-async def _send_durably(request: Send, wait: Span | None) -> HookInfo | None:
-    machine = machine_or_none()
-    assert machine is not None
-    request.wait, deadline, pause = wait, 0, _FIRST_PAUSE
+async def _send_durably(body: Body, request: Send) -> HookInfo | None:
+    deadline, pause = 0, _FIRST_PAUSE
     resume_id = None if request.id_is_new else request.resume_id
     while True:
         try:
@@ -81,9 +84,9 @@ async def _send_durably(request: Send, wait: Span | None) -> HookInfo | None:
             )
         except HookNotFoundError as refusal:
             deadline = deadline or refusal.waits_until
-            if machine.now >= deadline:
+            if body.journal.now >= deadline:
                 raise
-        await machine.sleep(Span(min(pause, deadline - machine.now)), machine.site())
+        await body.timers.sleep(Span(min(pause, deadline - body.journal.now)))
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
@@ -98,9 +101,8 @@ async def deliver(message: ResumeMessage | bytes) -> Hook:
     """Resumes the hook that a message was made for. It is safe to repeat."""
     if not isinstance(message, ResumeMessage):
         message = ResumeMessage.from_bytes(message)
-    digest = wire.digest(message.payload)
-    carried = Send(
-        message.token, message.resume_id, message.payload, digest, message.made_at, message.shape
+    carried = _new_send(
+        message.token, message.resume_id, message.payload, message.made_at, message.shape
     )
     carried.hook_id, carried.trace = message.hook_id, message.trace
     return await resume(carried)
@@ -115,7 +117,7 @@ async def get_hook_by_token(token: str, wait: Duration | None = None) -> Hook:
 async def _live_hook(client: Client, token: str, wait: Span) -> Hook:
     store = client.store
     give_up_at = store.loop.time() + wait.seconds(store.clock.now())
-    with store.switchboard.watch(channels.token(token)) as watch:
+    with store.switchboard.watch((TokenChanged, TokenChanged.key_for(token))) as watch:
         while not ((row := await reading.token(store, token)) and row.live):
             if (left := give_up_at - store.loop.time()) <= 0:
                 raise HookNotFoundError(token, "ended" if row and row.hook_id else "unknown")
@@ -128,15 +130,15 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
     store, token, resume_id = client.store, request.token, request.resume_id
     seconds = None if timeout is None else timeout.seconds(store.clock.now())
     request.asks = True
-    with store.switchboard.watch(channels.answer(token, resume_id)) as watch:
-        hook = await _send(client, request, 0)
+    with store.switchboard.watch((Replied, Replied.key_for(token, resume_id))) as watch:
+        hook = await _send(client, request)
         if hook is None or not hook.hook_id:
             raise HookNotFoundError(token)
-        watch.also(channels.token(token), hook.run_id)
+        watch.also((TokenChanged, TokenChanged.key_for(token)), (RunLeft, hook.run_id))
         async with asyncio.timeout(seconds):
-            if request.id_is_new and client.host and hook.run_id in client.host.residents.by_id:
-                await watch.wait()  # it is running right here, so there is nothing to read yet
-            while not isinstance(watch.value, bytes):
+            if request.id_is_new and client.has_in_memory(hook.run_id):
+                await watch.wait()
+            while (replied := watch.first(Replied)) is None or replied.value is None:
                 rows = await store.read("answer", token=token, resume_id=resume_id)
                 answer, may_come = rows[0] if rows else (None, False)
                 if answer is not None:
@@ -144,4 +146,4 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
                 if not may_come:
                     raise HookDisposedError(token)
                 await watch.wait()
-        return watch.value
+        return replied.value

@@ -19,10 +19,11 @@ from tarry.errors import (
     UsageError,
 )
 from tarry.model import bounds, ids, limits
-from tarry.runtime.current import StepScope, machine_or_none, step_scope
-from tarry.store import channels, reading
+from tarry.runtime.current import StepScope, body_or_none, step_scope, whose
+from tarry.store import reading
 from tarry.store.backend import UnavailableError
-from tarry.store.requests import WriteStream
+from tarry.store.rules.streams import WriteStream
+from tarry.store.waking.notices import RunLeft, StreamWritten
 
 T = TypeVar("T")
 
@@ -42,9 +43,9 @@ class _Buffer:
 
     def __init__(self, scope: StepScope, run_id: str, name: str) -> None:
         self._client = connection.current()
-        self._target = (run_id, name)
-        self._writer = (scope.run_id, scope.worker_id or "")
-        self._step_id = scope.step_id
+        self._run_id, self._name = run_id, name
+        self._step_id, self._step_run_id = scope.step_id, scope.run_id
+        self._worker = scope.worker_id or ""
         self._values: list[bytes] = []
         self._size = 0
         self._closing = self._closed = False
@@ -52,9 +53,9 @@ class _Buffer:
         self._request: WriteStream | None = None
 
     def disown(self) -> None:
-        self._writer = (self._writer[0], "")
+        self._worker = ""
         if self._request is not None:  # it may yet be repeated
-            self._request.writer = self._writer
+            self._request.worker = ""
 
     # A plain `def` step calls these from a loop of its own, which ends before the sending does.
 
@@ -69,7 +70,7 @@ class _Buffer:
 
     async def _write(self, value: bytes) -> None:
         if self._closed:
-            raise EntityConflictError(f"The stream {self._target[1]!r} is closed.")
+            raise EntityConflictError(f"The stream {self._name!r} is closed.")
         self._values.append(value)
         self._size += len(value)
         sending = self._send_soon()
@@ -101,9 +102,15 @@ class _Buffer:
     async def _send(self) -> None:
         store = self._client.store
         while self._values or self._closing:
-            write_id = f"{self._step_id} {ids.new_id(store.clock.now())}"
             request = self._request = WriteStream(
-                *self._target, write_id, self._values, self._closing, self._writer
+                run_id=self._run_id,
+                name=self._name,
+                write_id=ids.new_id(store.clock.now()),
+                values=self._values,
+                close=self._closing,
+                step_id=self._step_id,
+                step_run_id=self._step_run_id,
+                worker=self._worker,
             )
             self._values, self._size, self._closing = [], 0, False
             while True:
@@ -147,7 +154,7 @@ class WorkflowWritable(Generic[T]):
         return WorkflowWritable(self.run_id, self.name, codec_for(type), self._reentrant)
 
     def _buffer(self) -> _Buffer | None:
-        scope = None if machine_or_none() else step_scope.get()
+        scope = None if body_or_none() else step_scope.get()
         if scope is None:
             raise ContextError("Only a step can write to a stream. Pass the writable to one.")
         if scope.worker_id is None:  # a step that is called plainly has no reader
@@ -208,7 +215,7 @@ def get_writable(
 def get_writable(
     *, type: Any = None, namespace: str | None = None, reentrant_ctx_on_err: bool = True
 ) -> WorkflowWritable[Any]:
-    where = machine_or_none() or step_scope.get()
+    where = whose()
     if where is None:
         raise ContextError("get_writable() works only in a workflow or a step.")
     return WorkflowWritable(
@@ -242,7 +249,7 @@ async def _next_chunks(
     client: Client, run_id: str, name: str, first: int, count: int
 ) -> list[bytes]:
     """Waits for chunks from `first` on. None come once the stream has ended."""
-    with client.store.switchboard.watch(channels.stream(run_id), run_id) as watch:
+    with client.store.switchboard.watch((StreamWritten, run_id), (RunLeft, run_id)) as watch:
         while True:
             state, values = await _page(client, run_id, name, first, count)
             if values or state.done:

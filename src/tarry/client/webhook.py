@@ -12,8 +12,8 @@ from tarry.client.http import CREDENTIALS, NAME, WebhookRequest, WebhookResponse
 from tarry.errors import LimitError, UsageError
 from tarry.model import durations
 from tarry.model.durations import Duration, Span
-from tarry.runtime.current import machine_for
-from tarry.runtime.hooks import HookRecord
+from tarry.runtime.current import body_for
+from tarry.runtime.hook import HookRecord
 
 LARGEST_BODY_BYTES = 32 * 2**20
 _BASE_URL = re.compile(r"https?://(?!/)[^\x00-\x20\x7f?#]+")
@@ -92,7 +92,7 @@ def webhook(
 
     Authorization, Proxy-Authorization and Cookie are stored only if `keep_headers` names them.
     """
-    machine = machine_for("tarry.webhook()")
+    running = body_for("tarry.webhook()")
     if respond not in ("auto", "manual"):
         raise UsageError(f"respond must be 'auto' or 'manual', not {respond!r:.80}.")
     if type(max_body_bytes) is not int or max_body_bytes < 0:
@@ -112,8 +112,10 @@ def webhook(
         raise UsageError("A webhook needs at least one method.")
     record = create_hook(WebhookRequest, metadata=metadata, webhook=msgpack.encode(settings))
     base = PublicBase.today()
-    if base or machine.replaying:  # no base is not pinned, so that setting one mends the run
-        base = machine.pinned("webhook_url", base)
+    if (
+        base or running.journal.replaying
+    ):  # no base is not pinned, so that setting one mends the run
+        base = running.choices.pinned("webhook_url", base)
     return Webhook(record, base, settings.manual)
 
 

@@ -2,22 +2,23 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Self
 
-from tarry.actors import collector
-from tarry.actors.host import Host, Settings
-from tarry.actors.membership import release
-from tarry.actors.worker import Supervisor
 from tarry.client.connection import Client
 from tarry.errors import ContextError, StoreError
 from tarry.model import durations
 from tarry.model.durations import Duration
 from tarry.model.events import PROTOCOL_VERSION
 from tarry.runtime.definitions import Workflows, as_list, by_name
-from tarry.store import reading
+from tarry.runtime.loop import internals
+from tarry.store import formats, reading
+from tarry.store.backend import Backend
 from tarry.store.locations import Location
+from tarry.worker import collector
+from tarry.worker.lease import release
+from tarry.worker.settings import Settings
+from tarry.worker.supervisor import Supervisor
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,17 @@ class Worker(Client):
             durations.length_in_seconds("grace", grace),
         )
         self._exit = AsyncExitStack()
-        self.supervisor: Supervisor
+
+    async def _if_older(self, backend: Backend) -> None:
+        await formats.wait_and_migrate(backend)
 
     async def __aenter__(self) -> Self:
+        internals.check()
         workflows = by_name(self._apps)
         async with AsyncExitStack() as stack:
             await super().__aenter__()
             stack.push_async_callback(super().__aexit__)
-            stand_in = Client.stand_in if self._joined else None
+            stand_in = self._joined if isinstance(self._joined, Worker) else None
             for app in self._apps:
                 if app.lifespan is not None and not (stand_in and app in stand_in._apps):
                     await stack.enter_async_context(app.lifespan())
@@ -66,9 +70,8 @@ class Worker(Client):
                 await stand_in.run(stand_in._adopt(self._apps))
             else:
                 stack.enter_context(collector.relaxed())
-                self.host = Host(self.tokens, workflows, self._settings)
-                self.supervisor = Supervisor(self.host)
-                stack.push_async_callback(self._stop)
+                self.supervisor = Supervisor(self.tokens, workflows, self._settings)
+                stack.push_async_callback(_stop, self.supervisor)
                 await self.supervisor.start()
             self._exit = stack.pop_all()
         return self
@@ -76,37 +79,38 @@ class Worker(Client):
     async def __aexit__(self, *error: object) -> None:
         await self._exit.aclose()
 
-    async def _stop(self) -> None:
-        stopping = asyncio.ensure_future(self.supervisor.stop())
-        try:
-            await asyncio.shield(stopping)
-        except asyncio.CancelledError:
-            stopping.cancel()
-            raise
-
     async def _adopt(self, apps: list[Workflows]) -> None:
         """Runs the workflows of a worker that has joined this one."""
-        assert self.host is not None
-        self.host.workflows.update(by_name([*self._apps, *apps]))
-        self.host.context = copy_context()
-        await self.supervisor.start_schedules()
-        self.supervisor.intake.wakeup.ring()
+        assert self.supervisor is not None
+        self.supervisor.runner.use_current_context()
+        await self.supervisor.add(by_name([*self._apps, *apps]))
 
     async def health(self) -> Health:
-        host = self.host
-        if host is None:
+        supervisor = self.supervisor
+        if supervisor is None:
             raise ContextError("The worker is not open. Use it in `async with`.")
+        store = self.store
         try:
-            rows = await self.run(reading.workers(self.store))
+            rows = await self.run(reading.workers(store))
         except StoreError:
             rows = []
-        is_member = any(row.id == host.id and row.lease_until > host.clock.now() for row in rows)
+        is_member = any(row.id == store.id and row.lease_until > store.clock.now() for row in rows)
         return Health(
-            is_member and not host.draining,
-            host.id,
-            release(),
-            PROTOCOL_VERSION,
-            list(host.workflows),
-            len(host.residents.by_id),
-            len(host.attempts),
+            healthy=is_member and not supervisor.lease.is_draining,
+            worker_id=store.id,
+            release=release(),
+            resume_version=PROTOCOL_VERSION,
+            workflows=list(supervisor.workflows),
+            resident_runs=len(supervisor.residents.by_id),
+            running_steps=len(supervisor.runner.attempts),
         )
+
+
+async def _stop(supervisor: Supervisor) -> None:
+    # In a task of its own, so that its clean-up outlasts a caller that is cancelled again.
+    stopping = asyncio.ensure_future(supervisor.stop())
+    try:
+        await asyncio.shield(stopping)
+    except asyncio.CancelledError:
+        stopping.cancel()
+        raise

@@ -13,6 +13,9 @@ FLUSH_STEPS = 1000  # that one flush starts
 FLUSH_BYTES = 4 * _MIB  # of their arguments
 TAKE_RUNS = 256
 EXPIRE_POSTS = 500
+LOADED_EVENT_BYTES = 32 * _MIB  # past this, the large values in loaded events stay in the store
+LARGE_VALUE_BYTES = 256
+COPY_PAGE_BYTES = 4 * _MIB  # of such values, copied at a time
 STATEMENT_ROWS = 128  # on SQLite
 CACHED_ROWS = 4000  # of each table, on SQLite
 
@@ -27,6 +30,8 @@ SHORT_LOG_BYTES = 2**16
 # A run's inbox.
 INBOX_PAGE_MESSAGES = 256
 INBOX_PAGE_BYTES = 4 * _MIB
+INBOX_MESSAGES = 4096  # that an actor keeps in memory
+INBOX_BYTES = 16 * _MIB
 READ_AHEAD = 128  # payloads that a busy body is given before it asks for them
 
 # A worker's memory.

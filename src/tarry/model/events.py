@@ -13,6 +13,8 @@ RunStatus = Literal["pending", "running", "completed", "failed", "cancelled"]
 
 # Of the carried message, and of what a starter writes for a worker to read.
 PROTOCOL_VERSION = 1
+# Of the store's tables, and of the rules by which a log's events replay.
+FORMAT = 2
 
 
 class Event(Struct, array_like=True, gc=False):
@@ -37,6 +39,13 @@ class RunCreated(Event, tag="run_created"):
     deadline: int | None = None
     attributes: dict[str, str] = {}
     trace: str | None = None
+    format: int = 1  # whose rules the log's events follow, until a `format_changed`
+
+
+class FormatChanged(Event, tag="format_changed"):
+    """An older release wrote the events before this one, and they replay by its rules."""
+
+    format: int
 
 
 class RunStarted(Event, tag="run_started"):
@@ -175,6 +184,7 @@ class HookDisposed(HookLifeEvent, tag="hook_disposed"):
 Ending = RunCompleted | RunFailed | RunCancelled
 AnyEvent = (
     RunCreated
+    | FormatChanged
     | RunStarted
     | RunRetried
     | CancelRequested
@@ -196,6 +206,33 @@ AnyEvent = (
     | HookDisposed
 )
 
+
+# An ending as it is handed to the store, which fills in its place, its time and `untaken`.
+
+
+def completed(result: bytes) -> RunCompleted:
+    return RunCompleted(seq=0, time=0, untaken=0, result=result)
+
+
+def failed(
+    failure: Failure, code: ErrorCode = "USER_ERROR", cut: tuple[int, int] | None = None
+) -> RunFailed:
+    return RunFailed(seq=0, time=0, untaken=0, failure=failure, code=code, cut=cut)
+
+
+def cancelled(
+    reason: str | None, *, terminated: bool = False, failure: Failure | None = None
+) -> RunCancelled:
+    return RunCancelled(
+        seq=0, time=0, untaken=0, reason=reason, terminated=terminated, failure=failure
+    )
+
+
+def continued(arguments: bytes) -> RunContinued:
+    return RunContinued(seq=0, time=0, untaken=0, arguments=arguments)
+
+
+encode = msgpack.Encoder().encode
 decode_event = msgpack.Decoder(AnyEvent).decode
 decode_received = msgpack.Decoder(HookReceived).decode
 decode_events = msgpack.Decoder(list[AnyEvent]).decode

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tarry.model.events import RunStatus
 from tarry.store import listing
-from tarry.store.requests import Prune
+from tarry.store.rules.prune import Prune
 from tarry.store.store import Store
 
 _FINISHED: tuple[RunStatus, ...] = ("completed", "failed", "cancelled")
@@ -27,6 +27,7 @@ class _Candidate(NamedTuple):
     id: str
     ended_at: int
     length: int
+    status: RunStatus
 
 
 async def prune(
@@ -35,11 +36,14 @@ async def prune(
     """Prunes as it is iterated, and gives the totals so far after each batch."""
     pruned = spared = 0
     oldest = None
+    gone: set[str] = set()
     async for batch in _batches(store, ended_before):
         oldest = oldest or batch[0].created_at
         began = store.loop.time()
-        count = await store.call(Prune([run.id for run in batch], ended_before, dry_run))
-        pruned, spared = pruned + count, spared + len(batch) - count
+        went = set(await store.call(Prune([run.id for run in batch], ended_before, dry_run, gone)))
+        if dry_run:
+            gone.update(run.id for run in batch if run.id in went and run.status == "failed")
+        pruned, spared = pruned + len(went), spared + len(batch) - len(went)
         fraction = (batch[-1].created_at - oldest) / max(1, ended_before - oldest)
         yield Progress(pruned, spared, fraction)
         await asyncio.sleep((store.loop.time() - began) / 2)  # SQLite's write lock has no queue
@@ -79,7 +83,7 @@ async def _oldest_first(store: Store, before: int) -> AsyncIterator[_Candidate]:
 async def _range(
     store: Store, status: RunStatus, workflow: str, before: int
 ) -> AsyncIterator[_Candidate]:
-    last = _Candidate(0, "", 0, 0)
+    last = _Candidate(created_at=0, id="", ended_at=0, length=0, status=status)
     where = {"status": status, "workflow": workflow, "before": before, "limit": _PAGE}
     while rows := await store.read("oldest_runs", after=last.created_at, after_id=last.id, **where):
         for values in rows:

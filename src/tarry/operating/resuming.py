@@ -7,10 +7,10 @@ from tarry.client.sending import Hook
 from tarry.codec import fitting, wire
 from tarry.errors import HookNotFoundError
 from tarry.model import durations
-from tarry.model.commands import Send
 from tarry.model.durations import Duration
 from tarry.operating import hooks
 from tarry.store import reading
+from tarry.store.rules.sending import Send
 
 _NO_SHAPE = "json"  # no hook's, so the store checks the payload against the hook's schema
 

@@ -2,14 +2,14 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from datetime import datetime
+from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
+from tarry.client.runs import RunInfo
 from tarry.errors import ErrorCode, RunNotFoundError, UsageError, WorkflowRunFailedError
 from tarry.model import events, limits
-from tarry.model.clock import to_datetime
 from tarry.model.failure import Failure
 from tarry.operating import timeline, waits
 from tarry.operating.values import display, display_failure
@@ -24,35 +24,16 @@ _TAIL_BYTES = 8 * 2**20
 _CANDIDATES = 4
 
 
-class RunView(Struct):
-    run_id: str
-    workflow: str
-    status: events.RunStatus
-    created_at: datetime
-    ended_at: datetime | None
+@dataclass(frozen=True)
+class RunView(RunInfo):
     error_code: ErrorCode | None
-    attributes: dict[str, str]
-    key: str | None
-    parent_run_id: str | None
     worker_id: str | None  # of the worker that has it in memory
     event_count: int
 
     @classmethod
     def of(cls, run: RunRow) -> "RunView":
-        extras = run.extras()
-        return cls(
-            run.id,
-            run.workflow,
-            run.status,
-            to_datetime(run.created_at),
-            None if run.ended_at is None else to_datetime(run.ended_at),
-            run.error_code,
-            extras.attributes,
-            extras.key[0] if extras.key else None,
-            run.parent,
-            run.owner,
-            run.length,
-        )
+        info = vars(RunInfo.of(run))
+        return cls(**info, error_code=run.error_code, worker_id=run.owner, event_count=run.length)
 
 
 class Summary(Struct):

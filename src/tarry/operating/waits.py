@@ -8,8 +8,8 @@ from msgspec import Struct
 from tarry.codec import wire
 from tarry.model import events
 from tarry.model.clock import to_datetime
-from tarry.model.commands import AwaitRun
 from tarry.store.rows import RunRow, TokenRow
+from tarry.store.rules.ending import AwaitRun
 
 Kind = Literal["worker", "start", "cancel", "hook", "step", "retry", "run", "timer"]
 

@@ -10,7 +10,7 @@ from tarry import logs
 from tarry.errors import ContextError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
-from tarry.runtime.current import StepInfo, WorkflowInfo, machine_for, machine_or_none, step_scope
+from tarry.runtime.current import StepInfo, WorkflowInfo, body_for, body_or_none, step_scope
 
 if TYPE_CHECKING:
     from structlog.typing import FilteringBoundLogger
@@ -18,43 +18,42 @@ if TYPE_CHECKING:
 
 def sleep(duration: durations.Duration) -> Coroutine[Any, Any, None]:
     """Waits durably, for a length of time or until an aware datetime."""
-    machine = machine_for("tarry.sleep()")
-    return machine.sleep(durations.parse(duration), machine.site())
+    return body_for("tarry.sleep()").timers.sleep(durations.parse(duration))
 
 
 def now() -> datetime:
     """The time of the run's latest event. It never goes back, and is the same on replay."""
-    return to_datetime(machine_for("tarry.now()").now)
+    return to_datetime(body_for("tarry.now()").journal.now)
 
 
 def time_ns() -> int:
-    return machine_for("tarry.time_ns()").now * 1000
+    return body_for("tarry.time_ns()").journal.now * 1000
 
 
 def random() -> _random.Random:
     """The run's own generator, which gives the same numbers on replay."""
-    return machine_for("tarry.random()").generator("random")
+    return body_for("tarry.random()").generator("random")
 
 
 def uuid4() -> uuid.UUID:
-    bits = machine_for("tarry.uuid4()").generator("uuid").getrandbits(128)
+    bits = body_for("tarry.uuid4()").generator("uuid").getrandbits(128)
     return uuid.UUID(int=bits, version=4)
 
 
 def patched(name: str) -> bool:
     """True for new runs, and false for one that passed this point before the change."""
-    return machine_for("tarry.patched()").patched(name)
+    return body_for("tarry.patched()").choices.patched(name)
 
 
 async def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Starts the workflow over with these arguments and a fresh log, as the same run."""
-    machine = machine_for("tarry.continue_as_new()")
-    await machine.continue_as_new(machine.workflow.signature.encode(args, kwargs, defaults=True))
+    await body_for("tarry.continue_as_new()").continue_as_new(args, kwargs)
 
 
 def get_workflow_metadata() -> WorkflowInfo:
-    if machine := machine_or_none():
-        return WorkflowInfo(machine.run_id, machine.workflow.name, to_datetime(machine.started_at))
+    if body := body_or_none():
+        journal = body.journal
+        return WorkflowInfo(journal.run_id, journal.workflow, to_datetime(journal.started_at))
     scope = step_scope.get()
     if scope is None:
         raise ContextError("get_workflow_metadata() works only in a workflow or a step.")
@@ -99,10 +98,10 @@ class _RunLogger:
 
         def log(*args: Any, **kwargs: Any) -> Any:
             run: dict[str, Any] = {}
-            if machine := machine_or_none():
-                if machine.replaying:
+            if body := body_or_none():
+                if body.journal.replaying:
                     return None
-                run = {"run_id": machine.run_id, "workflow": machine.workflow.name}
+                run = {"run_id": body.journal.run_id, "workflow": body.journal.workflow}
             elif scope := step_scope.get():
                 run = {"run_id": scope.run_id, "workflow": scope.workflow, "step": scope.name}
             return getattr(logs.get_logger().bind(**run | self._fields), method)(*args, **kwargs)

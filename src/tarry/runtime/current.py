@@ -3,13 +3,12 @@
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tarry.errors import ContextError
-from tarry.runtime.loop import running
-
-if TYPE_CHECKING:
-    from tarry.runtime.machine import Machine
+from tarry.runtime.body import Body
+from tarry.runtime.journal import Journal
+from tarry.runtime.loop.event_loop import running
 
 
 @dataclass(frozen=True)
@@ -41,22 +40,30 @@ class StepScope:
     run_started_at: int | None
     worker_id: str | None = None  # None in a plain call, outside any run
     trace: str | None = None
-    # Buffered writers, by what they write to. Each is drained before the attempt is recorded.
+    # Buffered writers, by what they write to. Each is emptied before the attempt is recorded.
     writers: dict[Any, Any] = field(default_factory=dict)
 
 
 step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", default=None)
 
 
-def machine_or_none() -> "Machine | None":
-    return running.machine
+def body_or_none() -> Body | None:
+    body: Body | None = running.owner
+    return body
 
 
-def machine_for(call: str) -> "Machine":
-    if (machine := running.machine) is None:
+def body_for(call: str) -> Body:
+    body: Body | None = running.owner
+    if body is None:
         where = "a step" if step_scope.get() else "ordinary code"
         raise ContextError(
             f"{call} works only in a running workflow, and this is {where}. "
             "A workflow is run with tarry.start()."
         )
-    return machine
+    return body
+
+
+def whose() -> Journal | StepScope | None:
+    """Whichever of a body and a step is running, for its `run_id`."""
+    body = body_or_none()
+    return step_scope.get() if body is None else body.journal

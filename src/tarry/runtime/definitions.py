@@ -1,7 +1,6 @@
 """Workflows and steps, as the user declares them."""
 
 import copy
-import functools
 import inspect
 import secrets
 import sys
@@ -11,62 +10,27 @@ from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
+from tarry.codec import wire
 from tarry.codec.signature import Signature
 from tarry.errors import UsageError
 from tarry.model import durations, ids, limits
-from tarry.model.commands import Start
+from tarry.model.commands import NewRun, StartKey
 from tarry.model.durations import Duration, Span
-from tarry.runtime.cron import Schedule
-from tarry.runtime.current import StepScope, machine_or_none, step_scope
-from tarry.runtime.lint import determinism
-from tarry.runtime.retries import Backoff, RetryPolicy
+from tarry.runtime.current import StepScope, body_or_none, step_scope
+from tarry.runtime.retries import Backoff
+from tarry.runtime.specs import StepSpec, WorkflowSpec
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
-class Step(Generic[P, T]):
+class Step(StepSpec, Generic[P, T]):
     """A function whose result is recorded. Outside a workflow it is an ordinary function."""
 
-    def __init__(
-        self,
-        function: Callable[P, Any],
-        name: str,
-        namespace: str | None,
-        signature: Signature,
-        *,
-        max_retries: int | None = 3,
-        timeout: Duration | None = None,
-        backoff: Backoff | None = None,
-        cancellable: bool = False,
-        concurrency: int | None = None,
-        rate: str | None = None,
-    ) -> None:
-        functools.update_wrapper(self, function)
-        self.function = function
-        self.name = name
-        self.full_name = _qualify(namespace, name)
-        self.signature = signature
-        self.is_async = inspect.iscoroutinefunction(function)
-        self.retries = RetryPolicy(max_retries, backoff)
-        self.timeout = None if timeout is None else durations.length_in_seconds("timeout", timeout)
-        self.cancellable = cancellable
-        self.concurrency = concurrency
-        self.rate = None if rate is None else durations.parse_rate(rate)
-        self.is_limited = concurrency is not None or rate is not None
-        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-            raise UsageError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
-        if self.timeout == 0:
-            raise UsageError(f"The timeout of the step {name} must be above zero.")
-        if cancellable and not self.is_async:
-            raise UsageError(f"The step {name} must be async to be cancellable; a thread is not.")
-        if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
-            raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
-
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        if machine := machine_or_none():
-            return machine.call_step(self, args, kwargs)
+        if body := body_or_none():
+            return body.steps.call(self, args, kwargs)
         if self.is_async:
             return self._call_plainly(args, kwargs)
         with self._plain_scope():
@@ -96,33 +60,10 @@ class StartOptions:
     detached: bool = False
 
 
-class Workflow(Generic[P, T]):
+class Workflow(WorkflowSpec, Generic[P, T]):
     """An `async def` that is run durably by `tarry.start()`."""
 
-    def __init__(
-        self,
-        function: Callable[P, Coroutine[Any, Any, T]],
-        name: str,
-        namespace: str | None,
-        signature: Signature,
-        *,
-        cron: str | None = None,
-        timezone: str | None = None,
-    ) -> None:
-        if not inspect.iscoroutinefunction(function):
-            raise UsageError(f"The workflow {name} must be an async def.")
-        functools.update_wrapper(self, function)
-        self.function = function
-        self.name = _qualify(namespace, name)
-        self.namespace = namespace or ""
-        self.signature = signature
-        self.options = StartOptions()
-        self.schedule = None if cron is None else Schedule(cron, timezone or "UTC")
-        self.find_nondeterminism = functools.cache(lambda: determinism.scan(function))
-        if cron is None and timezone is not None:
-            raise UsageError(f"The workflow {name} has a timezone but no cron line.")
-        if cron is not None and (needed := signature.required()):
-            raise UsageError(f"The scheduled workflow {name} needs a default for {needed[0]!r}.")
+    options = StartOptions()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         """Runs the body in place, as part of the calling workflow."""
@@ -149,20 +90,22 @@ class Workflow(Generic[P, T]):
         limits.check_attributes(changed.options.attributes)
         return changed
 
-    def start_request(self, args: tuple[Any, ...], kwargs: dict[str, Any], now: int) -> Start:
-        options = self.options
-        return Start(
+    def new_run(self, args: tuple[Any, ...], kwargs: dict[str, Any], now: int) -> NewRun:
+        options, key = self.options, None
+        arguments = self.signature.encode(args, kwargs, defaults=True)
+        if options.key is not None:
+            digests = wire.digest(arguments), wire.digest(self.signature.encode(args, kwargs))
+            key = StartKey(options.key, self.namespace, digests)
+        return NewRun(
             ids.new_id(now),
             self.name,
-            self.signature.encode(args, kwargs, defaults=True),
-            secrets.token_bytes(48),
-            options.key,
-            self.namespace,
-            options.delay,
-            options.timeout,
-            options.attributes,
-            options.detached,
-            None if options.key is None else self.signature.encode(args, kwargs),
+            arguments,
+            entropy=secrets.token_bytes(48),
+            key=key,
+            delay=options.delay,
+            timeout=options.timeout,
+            attributes=options.attributes,
+            detached=options.detached,
         )
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":
@@ -256,10 +199,6 @@ def _check_name(what: str, name: str) -> str:
     if "/" in limits.check_name(what, name) or not name.isprintable():
         raise UsageError(f"The {what} {name!r} may hold neither '/' nor control characters.")
     return name
-
-
-def _qualify(namespace: str | None, name: str) -> str:
-    return f"{namespace}/{name}" if namespace else name
 
 
 def by_name(apps: "Workflows | list[Workflows]") -> dict[str, Workflow[..., Any]]:

@@ -5,6 +5,20 @@ from tarry.errors import ReplayDivergenceError
 from tarry.model import events
 
 
+class Mismatch(Exception):
+    """An event that the body's operations do not account for.
+
+    `code_does` finishes "the code now …". With no `site`, where the body now waits is added.
+    """
+
+    def __init__(
+        self, code_does: str, site: str | None = None, because: Exception | None = None
+    ) -> None:
+        self.code_does = code_does
+        self.site = site
+        self.because = because
+
+
 def diverged(run_id: str, event: events.AnyEvent, code_does: str) -> ReplayDivergenceError:
     return ReplayDivergenceError(
         f"Run {run_id} diverged at event {event.seq}. The log has {_describe(event)}; "

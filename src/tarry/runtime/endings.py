@@ -5,7 +5,8 @@ from typing import Any
 from tarry.codec import failures
 from tarry.codec.typed import Codec
 from tarry.errors import RunCancelledError, WorkflowRunFailedError
-from tarry.model.events import CancelRequested, Ending, RunCancelled, RunCompleted, RunFailed
+from tarry.model import events
+from tarry.model.events import CancelRequested, Ending, RunCancelled, RunFailed
 
 _ORIGIN = "__tarry_origin__"
 
@@ -29,13 +30,13 @@ def _origin(error: BaseException) -> tuple[int, int] | None:
 
 def completed(value: Any, codec: Codec, workflow: str) -> Ending:
     try:
-        return RunCompleted(0, 0, 0, codec.encode(value, f"{workflow}() result"))
+        return events.completed(codec.encode(value, f"{workflow}() result"))
     except Exception as error:
         return failed(error)
 
 
 def failed(error: BaseException) -> RunFailed:
-    return RunFailed(0, 0, 0, failures.capture(error), "USER_ERROR", _origin(error))
+    return events.failed(failures.capture(error), cut=_origin(error))
 
 
 def cancelled(request: CancelRequested, otherwise: object) -> RunCancelled:
@@ -43,7 +44,7 @@ def cancelled(request: CancelRequested, otherwise: object) -> RunCancelled:
     failure = otherwise.failure if isinstance(otherwise, RunFailed) else None
     if failure is not None and failure.name in ("CancelledError", "RunCancelledError"):
         failure = None
-    return RunCancelled(0, 0, 0, request.reason, False, failure)
+    return events.cancelled(request.reason, failure=failure)
 
 
 def error_of(run_id: str, ending: RunFailed | RunCancelled) -> Exception:

@@ -23,7 +23,7 @@ def _is_users(frame: FrameType) -> bool:
 
 def caller() -> str:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_qualname != "Loop._drain":
+    while frame is not None and frame.f_code.co_qualname != "Loop._run_ready":
         if _is_users(frame):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 from msgspec import Struct, msgpack
 
 from tarry.errors import ErrorCode
+from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo
 from tarry.model.events import CancelRequested, RunStatus
 
+Values = tuple[Any, ...]  # a row, as a database gives and takes it
 UNLOCKED = 9
 
 
@@ -17,9 +19,10 @@ class Row(Struct, gc=False):
     key_width: ClassVar[int] = 1
     # Rows are locked in this order. The rest belong to a run or a token, whose lock covers them.
     lock_rank: ClassVar[int] = UNLOCKED
+    holds_events: ClassVar[bool] = False  # in its last column, which may be large
 
     @classmethod
-    def key_of(cls, values: tuple[Any, ...]) -> Any:
+    def key_of(cls, values: Values) -> Any:
         return values[0] if cls.key_width == 1 else values[: cls.key_width]
 
 
@@ -97,6 +100,7 @@ class Extras(Struct, omit_defaults=True):
 
     attributes: dict[str, str] = {}
     patches: list[str] = []
+    pins: list[Pin] = []
     key: tuple[str, str] | None = None
     cancel: CancelRequested | None = None
     detached: bool = False
@@ -106,6 +110,9 @@ class Extras(Struct, omit_defaults=True):
     refused_by: list[str] = []  # workers whose code diverges from the log
     hangs: int = 0
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
+
+    def choices(self) -> Choices:
+        return Choices.stored(self.patches, self.pins)
 
 
 _read_extras = msgpack.Decoder(Extras).decode
@@ -136,6 +143,7 @@ class RunRow(Row):
     buffered: int = 0  # payloads that are logged and that the body has not taken
     buffered_bytes: int = 0
     packed_extras: bytes | None = None
+    mail_checksum: int = 0  # over the messages in the inbox
 
     def extras(self) -> Extras:
         return Extras() if self.packed_extras is None else _read_extras(self.packed_extras)
@@ -151,6 +159,7 @@ class LogRow(Row):
     """Events that were committed together."""
 
     table, key_width = "log", 3
+    holds_events = True
 
     run_id: str
     log: int
@@ -160,6 +169,7 @@ class LogRow(Row):
 
 class MailRow(Row):
     table, key_width = "mail", 2
+    holds_events = True
 
     run_id: str
     seq: int
@@ -171,6 +181,7 @@ class HeldRow(Row):
     """A posted payload that waits for a hook."""
 
     table, key_width = "held", 2
+    holds_events = True
 
     token: str
     seq: int
@@ -239,7 +250,16 @@ class StreamRow(Row):
     name: str
     length: int = 0
     closed: int = 0
-    last_write: str = ""  # its id, which begins with that of its step
+    last_step: str = ""  # the id of the step that wrote last
+
+
+class StreamWriteRow(Row):
+    """A write that has taken effect, so that a repeat of it does not."""
+
+    table, key_width = "stream_writes", 2
+
+    run_id: str
+    write_id: str
 
 
 class ChunkRow(Row):
@@ -256,6 +276,3 @@ class ShapeRow(Row):
 
     id: str
     json_schema: str
-
-
-TABLES: list[type[Row]] = sorted(Row.__subclasses__(), key=lambda table: table.lock_rank)

@@ -10,15 +10,19 @@ from typing import Any, TypeVar
 from tarry import logs, telemetry
 from tarry.errors import StoreError
 from tarry.model import bounds, ids
-from tarry.model.commands import Request
-from tarry.store.backend import PATIENCE_SECONDS, Backend, UnavailableError
-from tarry.store.tx.snapshot import Values
+from tarry.model.events import FORMAT
+from tarry.store import formats
+from tarry.store.backend import PATIENCE_SECONDS, Backend, RefusedError, UnavailableError
+from tarry.store.rows import Values
+from tarry.store.tx.request import Request
 from tarry.store.tx.transaction import Outcome, Transaction
+from tarry.store.waking.notices import Notice
 from tarry.store.waking.switchboard import Switchboard
 
 T = TypeVar("T")
 # Gets the answer, or the exception that stands for it.
 Callback = Callable[[Any], None]
+_Batch = list[tuple[Request[Any], Callback]]
 
 
 def pause_after(failures: int) -> float:
@@ -27,6 +31,16 @@ def pause_after(failures: int) -> float:
 
 
 class Store:
+    """One process's way to the database. It is used from one event loop only.
+
+    Requests are decided in the order submitted, and whatever arrives during one commit shares the
+    next. After a commit, answers and notices are delivered in the order that the rules made them,
+    before the next batch is formed.
+
+    A request that the database refuses fails alone. If the store cannot be reached, all that are
+    queued fail together, so none overtakes one that will be repeated.
+    """
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.clock = backend.clock
@@ -37,27 +51,33 @@ class Store:
         self.commits = 0
         self.closed = False
         self._queue: deque[tuple[Request[Any], Callback]] = deque()
+        self._halves: list[_Batch] = []  # of a batch that was refused; the last goes first
         self._committing = False
         self._reads = 0
         self._last_created = 0
-        self._drained: asyncio.Future[None] | None = None
+        self._emptied: asyncio.Future[None] | None = None
         self._context = Context()  # so that no caller's variables are kept alive by a batch
 
-    async def open(self, *, create: bool = True) -> None:
+    async def open(
+        self, *, create: bool = True, if_older: formats.IfOlder = formats.refuse
+    ) -> None:
         try:
             await self.backend.open(create=create)
             await self.backend.doorbell.open(self.id, self.switchboard.notify)
+            if self.backend.format < FORMAT:
+                await if_older(self.backend)
         except BaseException:
-            await self.close()
+            await asyncio.shield(self.close())
             raise
 
     async def close(self) -> None:
+        """Finishes what was submitted, and refuses the rest."""
         self.closed = True
         self.switchboard.close()
         try:
             if self._committing:
-                self._drained = self.loop.create_future()
-                await self._drained
+                self._emptied = self.loop.create_future()
+                await self._emptied
         finally:
             await self.backend.doorbell.close()
             await self.backend.close()
@@ -66,15 +86,18 @@ class Store:
     def is_idle(self) -> bool:
         return not self._committing and not self._reads
 
+    def soon(self, callback: Callable[..., None], *arguments: Any) -> None:
+        self.loop.call_soon(callback, *arguments, context=self._context)
+
     def submit(self, request: Request[Any], callback: Callback) -> None:
-        """Requests are decided in the order submitted. The callback comes after the commit."""
+        """The callback comes after the commit, and never from inside this call."""
         if self.closed:
             self.loop.call_soon(callback, StoreError("The client is closed."))
             return
         self._queue.append((request, callback))
         if not self._committing:
             self._committing = True
-            self.loop.call_soon(self._gather, 0, context=self._context)
+            self.soon(self._gather, 0)
 
     async def call(self, request: Request[T]) -> T:
         """Submits a request that is safe to repeat, and repeats it for a while if need be."""
@@ -113,42 +136,60 @@ class Store:
     def _gather(self, seen: int) -> None:
         # Whoever the last commit woke is about to write again: let the loop get round to them.
         if seen < len(self._queue) < bounds.BATCH_REQUESTS:
-            self.loop.call_soon(self._gather, len(self._queue))
-        else:
-            self._commit()
+            self.soon(self._gather, len(self._queue))
+            return
+        batch: _Batch = []
+        size = 0
+        while self._queue and len(batch) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
+            batch.append(self._queue.popleft())
+            size += batch[-1][0].size
+        self._commit(batch)
 
-    def _commit(self) -> None:
-        requests: list[Request[Any]] = []
-        callbacks, size = [], 0
-        while self._queue and len(requests) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
-            request, callback = self._queue.popleft()
-            requests.append(request)
-            callbacks.append(callback)
-            size += request.size
-        work = Transaction(requests, self.clock.now, self._last_created)
-        self.backend.transact(work, partial(self._committed, callbacks))
+    def _commit(self, batch: _Batch) -> None:
+        work = Transaction([request for request, _ in batch], self.clock.now, self._last_created)
+        self.backend.transact(work, partial(self._committed, batch))
 
-    def _committed(self, callbacks: list[Callback], outcome: Outcome | StoreError) -> None:
-        if isinstance(outcome, StoreError):
-            # Those still queued would each wait as long again, to learn the same.
-            callbacks += [callback for _, callback in self._queue]
-            self._queue.clear()
-            for callback in callbacks:
-                self._safely(callback, type(outcome)(*outcome.args))
+    def _committed(self, batch: _Batch, outcome: Outcome | StoreError) -> None:
+        if isinstance(outcome, Outcome):
+            self._deliver(batch, outcome)
+        elif isinstance(outcome, RefusedError) and len(batch) > 1:
+            self._halves += batch[len(batch) // 2 :], batch[: len(batch) // 2]
         else:
-            self._last_created = outcome.tx.last_created
-            self.commits += bool(outcome.writes)
-            self._safely(self._report, outcome)
-            for callback, answer in zip(callbacks, outcome.answers, strict=True):
-                self._safely(callback, answer)
-            if outcome.tx.rings:
-                self._safely(self._ring, outcome.tx.rings)
-        if self._queue:
-            self.loop.call_soon(self._gather, 0, context=self._context)
+            self._fail(batch, outcome)
+        if self._halves:
+            self._commit(self._halves.pop())
+        elif self._queue:
+            self.soon(self._gather, 0)
         else:
             self._committing = False
-            if self._drained is not None:
-                resolve(self._drained, None)
+            if self._emptied is not None:
+                resolve(self._emptied, None)
+
+    def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
+        self._last_created = outcome.tx.last_created
+        self.commits += bool(outcome.writes)
+        self._safely(self._report, outcome)
+        notices, notify, delivered = outcome.tx.notices, self.switchboard.notify, 0
+        for (_, callback), answer, upto in zip(
+            batch, outcome.answers, outcome.notices_upto, strict=True
+        ):
+            while delivered < upto:
+                self._safely(notify, notices[delivered])
+                delivered += 1
+            self._safely(callback, answer)
+        if notices:
+            for notice in notices[delivered:]:  # the backend's own
+                self._safely(notify, notice)
+            self._safely(self._notify_others, notices)
+
+    def _fail(self, batch: _Batch, error: StoreError) -> None:
+        if not isinstance(error, RefusedError):
+            while self._halves:
+                batch += self._halves.pop()
+            batch += self._queue
+            self._queue.clear()
+        for _, callback in batch:
+            self._safely(callback, type(error)(*error.args))
 
     def _safely(self, callback: Callback, value: Any) -> None:
         try:
@@ -164,12 +205,9 @@ class Store:
             logged = (event for _, _, events in outcome.tx.logged for event in events)
             self.telemetry.committed(len(outcome.answers), logged)
 
-    def _ring(self, rings: list[tuple[str, str, Any]]) -> None:
-        elsewhere = {(channel, detail): None for channel, detail, _ in rings if channel != self.id}
-        if elsewhere:
-            self.backend.doorbell.ring(list(elsewhere))
-        for channel, detail, value in rings:
-            self.switchboard.notify(channel, detail, value)
+    def _notify_others(self, notices: list[Notice]) -> None:
+        if others := [each for each in notices if each.sent_fields and each.key != self.id]:
+            self.backend.doorbell.send(others)
 
 
 def resolve(future: asyncio.Future[T], value: T) -> None:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Coroutine
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, TypeVar
 
+from tarry.actors.run.cycle import Phase
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
 from tarry.errors import ContextError, UsageError
@@ -15,12 +16,13 @@ from tarry.model import durations
 from tarry.model.clock import SECOND, to_datetime
 from tarry.runtime.current import step_scope
 from tarry.runtime.definitions import Step, Workflows
+from tarry.runtime.specs import StepSpec
 from tarry.store.backend import Backend
 from tarry.store.sqlite.backend import Sqlite
 from tarry.testing.virtual_clock import VirtualClock
 
 T = TypeVar("T")
-_QUIET_ROUNDS = 12  # of the loop, enough for a ring to reach a job and the job the store
+_QUIET_ROUNDS = 12  # of the loop, enough for a notice to reach a job and the job the store
 _BUSY_SECONDS = 0.001
 _IDLE_SECONDS = 0.005
 
@@ -40,7 +42,7 @@ class _StandIn(Client):
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
-        Client.stand_in = cast(Worker, self)
+        Client.stand_in = self
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -57,7 +59,7 @@ class Environment(Worker, _StandIn):
             raise UsageError(f"start= takes an aware datetime, not {start!r:.80}.")
         begins = int(time.time()) * SECOND if start is None else durations.parse(start).micros
         self._clock = VirtualClock(begins)
-        self._mocks: dict[Step[..., Any], Callable[..., Any]] = {}
+        self._mocks: dict[StepSpec, Callable[..., Any]] = {}
         self._awaited_by_steps: dict[asyncio.Task[Any], str] = {}  # such a step lets time pass
 
     def _backend(self) -> Backend:
@@ -74,8 +76,8 @@ class Environment(Worker, _StandIn):
         except BaseException:
             self._folder.cleanup()
             raise
-        assert self.host is not None
-        self.host.mocks = self._mocks
+        assert self.supervisor is not None
+        self.supervisor.runner.use_mocks(self._mocks)
         return self
 
     async def __aexit__(self, *error: object) -> None:
@@ -136,10 +138,12 @@ class Environment(Worker, _StandIn):
                 await asyncio.sleep(0)
 
     def _is_busy(self) -> bool:
-        host = self.host
-        assert host is not None
+        supervisor = self.supervisor
+        assert supervisor is not None
         return (
             not self.store.is_idle
-            or len(host.attempts) > len(set(self._awaited_by_steps.values()))
-            or any(actor.busy for actor in host.residents.by_id.values())
+            or len(supervisor.runner.attempts) > len(set(self._awaited_by_steps.values()))
+            or any(
+                actor.phase is not Phase.RESTING for actor in supervisor.residents.by_id.values()
+            )
         )

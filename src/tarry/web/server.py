@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import anyio
 import uvicorn
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
@@ -81,5 +82,6 @@ async def serve(
             await asyncio.shield(serving)
         except asyncio.CancelledError:
             server.should_exit = True
-            await serving  # requests under way get their answers
+            with anyio.CancelScope(shield=True):  # requests under way get their answers
+                await serving
             raise

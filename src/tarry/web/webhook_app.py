@@ -20,9 +20,9 @@ from tarry.errors import (
     StoreError,
 )
 from tarry.model import limits
-from tarry.model.commands import Send
 from tarry.model.ids import short_hash
 from tarry.store import reading
+from tarry.store.rules.sending import Send
 from tarry.web import access_log
 
 Message = MutableMapping[str, Any]

@@ -2,21 +2,24 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextvars import Context
 from typing import Any
 
 import asyncpg
 
 from tarry.errors import StoreError
-from tarry.model.clock import SECOND, Clock
-from tarry.store import sql
-from tarry.store.backend import PATIENCE_SECONDS, Doorbell
-from tarry.store.postgres import statements, url
+from tarry.model.clock import Clock
+from tarry.model.events import FORMAT
+from tarry.store.backend import PATIENCE_SECONDS, LiveWorker, NoRoomError, RefusedError
+from tarry.store.postgres import schema, statements, url
+from tarry.store.postgres.clock import ServerClock
 from tarry.store.postgres.doorbell import NotifyDoorbell
 from tarry.store.postgres.link import Connection, Link
-from tarry.store.tx.snapshot import Values
+from tarry.store.rows import Values
 from tarry.store.tx.transaction import Outcome, Transaction
+from tarry.store.waking.doorbell import Doorbell
+from tarry.store.waking.notices import StoreInDoubt
 
 _PATIENCE_MS = round(PATIENCE_SECONDS * 1000)
 _SETTINGS = {
@@ -33,40 +36,9 @@ _SETTINGS = {
 _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
 _FOR_THE_SESSION = "".join(f"SET {name} = {value};" for name, value in _SETTINGS.items())
 _BEGIN_POOLED = _BEGIN + _FOR_THE_SESSION.replace("SET ", "SET LOCAL ")
-_RACES = (
-    asyncpg.UniqueViolationError,  # two writers made the same new row
-    asyncpg.LockNotAvailableError,
-    asyncpg.DeadlockDetectedError,
-)
-_MIGRATION_LOCK = int.from_bytes(b"tarry")
-
-
-class ServerClock(Clock):
-    """The server's time, carried forward from the last reading by this machine's steady clock."""
-
-    def __init__(self) -> None:
-        self._offset = time.time_ns() // 1000 - _steady()
-        self._read_at: int | None = None
-
-    def now(self) -> int:
-        return _steady() + self._offset
-
-    @property
-    def is_stale(self) -> bool:
-        return self._read_at is None or _steady() - self._read_at > SECOND
-
-    async def synchronise(self, connection: Connection) -> None:
-        asked = _steady()
-        server = await connection.fetchval(
-            "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-        )
-        self._read_at = answered = _steady()
-        # The true offset lies between these two, so a slow answer moves a good estimate nowhere.
-        self._offset = min(max(self._offset, server - answered), server - asked)
-
-
-def _steady() -> int:
-    return time.monotonic_ns() // 1000
+_LOCK_RACES = (asyncpg.LockNotAvailableError, asyncpg.DeadlockDetectedError)
+_NO_ROOM = asyncpg.InsufficientResourcesError
+_MOST_RACES = 16
 
 
 class Postgres:
@@ -78,45 +50,34 @@ class Postgres:
         self.doorbell: Doorbell = NotifyDoorbell(Link(address))
         self._writer, self._reader = Link(address), Link(address)
         self._configured: dict[Link, Connection] = {}
+        self.format = FORMAT
+        self._last_server: object = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def another(self) -> "Postgres":
         return Postgres(self._writer.address.dsn)
 
     async def open(self, *, create: bool) -> None:
-        await self._writer.use(lambda connection: self._prepare(connection, create))
+        async def prepare(connection: Connection) -> None:
+            await connection.execute(_BEGIN)
+            await self._clock.synchronise(connection)
+            self.format = await schema.prepare(connection, self.name, create=create)
+            await connection.execute("COMMIT")
+            self._last_server = connection, self._clock.server_started_at
 
-    async def _prepare(self, connection: Connection, create: bool) -> None:
-        steps = sql.migrations("postgres")
-        await connection.execute(_BEGIN)
-        await self._clock.synchronise(connection)
-        if await self._version(connection, len(steps), create) < len(steps):
-            await connection.execute(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
-            version = await self._version(connection, len(steps), create)
-            if version == 0:
-                await connection.execute(
-                    "DO $$ BEGIN IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tarry')"
-                    "  THEN CREATE SCHEMA tarry; END IF; END $$;"
-                    "CREATE TABLE tarry.format (version BIGINT NOT NULL);"
-                    "INSERT INTO tarry.format VALUES (0)"
-                )
-            for step in steps[version:]:
-                await connection.execute(";".join(step), timeout=3600)
-            await connection.execute(f"UPDATE tarry.format SET version = {len(steps)}")
-        await connection.execute("COMMIT")
+        await self._writer.use(prepare)
 
-    async def _version(self, connection: Connection, known: int, create: bool) -> int:
-        rows = await connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'tarry'")
-        tables = {row[0] for row in rows}
-        if tables and "format" not in tables:
-            raise StoreError(f"The schema 'tarry' in {self.name} is not a tarry store.")
-        if not tables and not create:
-            raise StoreError(f"There is no store in {self.name}.")
-        version: int = (
-            await connection.fetchval("SELECT version FROM tarry.format") if tables else 0
-        )
-        sql.check_version(self.name, version, known)
-        return version
+    async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
+        async def migrate(connection: Connection) -> list[LiveWorker]:
+            await connection.execute(f"{_BEGIN} SET LOCAL lock_timeout = {_PATIENCE_MS}")
+            await self._clock.synchronise(connection)
+            live = await schema.migrate(connection, self.name, dead, self.clock.now())
+            await connection.execute("COMMIT")
+            return live
+
+        if not (live := await self._writer.use(migrate)):
+            self.format = FORMAT
+        return live
 
     def transact(self, work: Transaction, done: Callable[[Outcome | StoreError], None]) -> None:
         async def commit() -> None:
@@ -147,31 +108,47 @@ class Postgres:
             await connection.execute(_FOR_THE_SESSION)
             self._configured[link] = connection
 
-    async def _commit(self, connection: Connection, work: Transaction) -> Outcome:
+    async def _commit(self, connection: Connection, work: Transaction) -> Outcome | RefusedError:
         if not self._writer.pooled:
             await self._configure(self._writer, connection)
-        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        give_up_at, lost_races = time.monotonic() + PATIENCE_SECONDS, 0
         while True:
             await connection.execute(_BEGIN_POOLED if self._writer.pooled else _BEGIN)
             try:
                 if self._clock.is_stale:
                     await self._clock.synchronise(connection)
                 outcome = await statements.transact(connection, work, self.clock.now)
-            except _RACES:
+                await connection.execute("COMMIT")
+            except _LOCK_RACES:
                 if time.monotonic() > give_up_at:
                     raise
                 await connection.execute("ROLLBACK")
+            except asyncpg.PostgresError as error:
+                if not statements.is_refusal(error):
+                    raise
+                await connection.execute("ROLLBACK")
+                # Another writer may have just made the same new row, which is then there to load.
+                lost_races += 1
+                if not isinstance(error, asyncpg.UniqueViolationError) or lost_races > _MOST_RACES:
+                    kind = NoRoomError if isinstance(error, _NO_ROOM) else RefusedError
+                    return kind(self._writer.describe(error))
             else:
-                await connection.execute("COMMIT")
+                self._notice_another_server(connection, outcome)
                 return outcome
+
+    def _notice_another_server(self, connection: Connection, outcome: Outcome) -> None:
+        server = connection, self._clock.server_started_at
+        if server != self._last_server:
+            self._last_server = server
+            outcome.tx.notify(StoreInDoubt())
 
     async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]:
         async def fetch(connection: Connection) -> list[Values]:
             if not self._reader.pooled:
                 await self._configure(self._reader, connection)
-                return await statements.read(connection, query, parameters)
+                return await statements.read(connection, query, parameters, self.format)
             await connection.execute(_BEGIN_POOLED)
-            rows = await statements.read(connection, query, parameters)
+            rows = await statements.read(connection, query, parameters, self.format)
             await connection.execute("COMMIT")
             return rows
 

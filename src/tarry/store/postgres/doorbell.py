@@ -1,6 +1,6 @@
 """The doorbell between machines: PostgreSQL's LISTEN and NOTIFY, on a connection of its own.
 
-Rings are sent after their commit, not within it. NOTIFY takes a lock on the whole server until
+Notices are sent after their commit, not within it. NOTIFY takes a lock on the whole server until
 its transaction ends, and holding that through each fsync would put all workers in single file.
 """
 
@@ -10,8 +10,8 @@ from contextlib import suppress
 from contextvars import Context
 
 from tarry.errors import StoreError
-from tarry.store.backend import Ring, from_message, to_messages
 from tarry.store.postgres.link import Connection, Link
+from tarry.store.waking.notices import Notice, from_lines, to_messages
 
 _PAYLOAD_BYTES = 7900
 _CHECK_SECONDS = 2.0
@@ -23,18 +23,18 @@ class NotifyDoorbell:
         self.poll_seconds = 1.0
         self._link = link
         self._listening: Connection | None = None
-        self._unsent: dict[Ring, None] = {}
+        self._unsent: list[Notice] = []
         self._wake = asyncio.Event()
         self._closing = False
         self._task: asyncio.Task[None] | None = None
 
-    async def open(self, own_id: str, heard: Callable[[str, str], None]) -> None:
-        self._own_id, self._heard = own_id, heard
-        await self._link.use(self._send)
+    async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None:
+        self._own_id, self._on_notice = own_id, on_notice
+        await self._link.use(self._listen_and_send)
         self._task = asyncio.create_task(self._serve(), context=Context())
 
-    def ring(self, rings: list[Ring]) -> None:
-        self._unsent.update(dict.fromkeys(rings))
+    def send(self, notices: list[Notice]) -> None:
+        self._unsent += notices
         self._wake.set()
 
     async def _serve(self) -> None:
@@ -46,27 +46,27 @@ class NotifyDoorbell:
                 check.cancel()
                 self._wake.clear()
             try:
-                await self._link.use(self._send)
+                await self._link.use(self._listen_and_send)
             except StoreError:
                 self._unsent.clear()  # the polls make up for them
 
-    async def _send(self, connection: Connection) -> None:
+    async def _listen_and_send(self, connection: Connection) -> None:
         if self._link.pooled:  # LISTEN is session state, which a pooler does not keep
             self.poll_seconds = _POOLED_POLL_SECONDS
         elif self._listening is not connection:
             await connection.add_listener("tarry", self._receive)
             self._listening = connection
         if self._unsent:
-            rings, self._unsent = list(self._unsent), {}
-            # Channels and details are ids and hashes, never users' text.
-            texts = [message.decode() for message in to_messages(rings, _PAYLOAD_BYTES)]
+            notices, self._unsent = self._unsent, []
+            # Notices carry ids and hashes, never users' text.
+            texts = [message.decode() for message in to_messages(notices, _PAYLOAD_BYTES)]
             await connection.execute("".join(f"NOTIFY tarry, '{self._own_id}{t}';" for t in texts))
 
     def _receive(self, connection: object, pid: int, channel: str, payload: object) -> None:
         text = str(payload)
         if not text.startswith(self._own_id):
-            for ring in from_message(text[len(self._own_id) :]):
-                self._heard(*ring)
+            for notice in from_lines(text[len(self._own_id) :].splitlines()):
+                self._on_notice(notice)
 
     def is_gone(self, other_id: str) -> bool:
         return False

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import asyncpg
 
 from tarry.errors import StoreError
+from tarry.runtime.loop import internals
 from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
 from tarry.store.postgres.url import Address
 
@@ -41,9 +42,13 @@ class Link:
                 if not isinstance(error, Exception) or isinstance(error, StoreError):
                     raise
                 self._failures += 1
-                # A driver error's detail quotes keys, so only its first line is kept.
-                cause = self.address.scrub(str(error).partition("\n")[0] or type(error).__name__)
-        raise UnavailableError(f"The store {self.address.name} failed: {cause}")
+                problem = self.describe(error)
+        raise UnavailableError(problem)
+
+    def describe(self, error: Exception) -> str:
+        # A driver error's detail quotes keys, so only its first line is kept.
+        cause = self.address.scrub(str(error).partition("\n")[0] or type(error).__name__)
+        return f"The store {self.address.name} failed: {cause}"
 
     async def _connect(self) -> Connection:
         connection = await asyncpg.connect(
@@ -57,9 +62,7 @@ class Link:
         # In any other, one token that it cannot spell would fail all who share its commit.
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"{self.address.name} is encoded as {encoding}; tarry needs UTF8.")
-        # asyncio allocates 256 KiB for each read and then shrinks it, which fragments the heap.
-        with suppress(AttributeError):  # uvloop reads into one buffer
-            connection._transport.max_size = _READ_BYTES  # type: ignore[attr-defined]
+        internals.limit_reads(connection, _READ_BYTES)
         if self.pooled:
             return connection
         # A pooler makes up the process id. The simple protocol prepares nothing on its server.

@@ -5,15 +5,20 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any, get_args, get_type_hints
 
+import asyncpg
 from msgspec.structs import replace
 
+from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.postgres.link import Connection
-from tarry.store.rows import UNLOCKED, Row
-from tarry.store.tx.snapshot import Values, Write
-from tarry.store.tx.transaction import Load, Outcome, Transaction
+from tarry.store.rows import UNLOCKED, Row, Values
+from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.transaction import Outcome, Transaction
 
 _STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
+# Classes of SQLSTATE: the connection, a read-only or aborted transaction, login, a missing
+# database, a rollback, a lock, a shutdown or cancel, and the server's own faults.
+_NOT_REFUSALS = ("08", "25", "28", "3D", "40", "55P03", "57", "58")
 # A write without its rows, and whether there are several.
 _Form = tuple[str, type[Row], tuple[str, ...], bool]
 
@@ -21,25 +26,34 @@ _Form = tuple[str, type[Row], tuple[str, ...], bool]
 async def transact(connection: Connection, work: Transaction, now: Callable[[], int]) -> Outcome:
     attempt = work.attempt({})
     try:
-        load = next(attempt)
+        asked = next(attempt)
         while True:
-            load = attempt.send(await _load(connection, load, now))
+            if isinstance(asked, Load):
+                asked = attempt.send(await _load(connection, asked, now))
+            else:
+                await _write(connection, asked)
+                asked = next(attempt)
     except StopIteration as finished:
-        outcome: Outcome = finished.value
+        return finished.value  # type: ignore[no-any-return]
+
+
+def is_refusal(error: asyncpg.PostgresError) -> bool:
+    """Whether the error is about what was sent, and not about the session or the server."""
+    return not str(getattr(error, "sqlstate", "")).startswith(_NOT_REFUSALS)
+
+
+async def _write(connection: Connection, writes: list[Write]) -> None:
     # Two writers that add the same new rows must meet them in the same order.
-    writes = sorted(
-        outcome.writes, key=lambda w: (w.table.lock_rank, w.table.table, w.verb, w.columns)
-    )
+    writes = sorted(writes, key=lambda w: (w.table.lock_rank, w.table.table, w.verb, w.columns))
     for group in _in_statements(writes):
         forms = tuple((w.verb, w.table, w.columns, len(w.rows) > 1) for w in group)
         await connection.execute(_writing(forms), *(a for write in group for a in _arrays(write)))
-    return outcome
 
 
 def _in_statements(writes: list[Write]) -> list[list[Write]]:
     """All in one round trip, unless that would be too large."""
     if sum(_weight(write) for write in writes) < _STATEMENT_BYTES:
-        return [writes] if writes else []
+        return [writes]
     return [[replace(write, rows=[row])] for write in writes for row in write.rows]
 
 
@@ -56,21 +70,26 @@ def _arrays(write: Write) -> Values:
     return tuple(zip(*rows, strict=True))
 
 
-async def read(connection: Connection, query: str, parameters: dict[str, Any]) -> list[Values]:
-    text, names = sql.queries("postgres")[query]
+async def read(
+    connection: Connection, query: str, parameters: dict[str, Any], format: int = FORMAT
+) -> list[Values]:
+    text, names = sql.queries("postgres", format)[query]
     return list(map(tuple, await connection.fetch(text, *(parameters[name] for name in names))))
 
 
 async def _load(connection: Connection, load: Load, now: Callable[[], int]) -> list[Values]:
-    table, column, keys, in_order = load
-    if column == "due":
+    table, column, keys = load.table, load.column, load.keys
+    if column == DUE:
         ((workflows, limit),) = keys
         due = {"workflows": json.dumps(workflows), "limit": limit, "now": now()}
         return await read(connection, "due", due)
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     rows = keys if len(columns) > 1 else [(key,) for key in keys]
-    text = loading(table, columns, len(rows) > 1, in_order)
-    arguments = rows[0] if len(rows) == 1 else zip(*rows, strict=True)
+    arguments = rows[0] if len(rows) == 1 else tuple(zip(*rows, strict=True))
+    if load.at_most_bytes is None:
+        text = loading(table, columns, len(rows) > 1, load.in_order)
+    else:
+        text, arguments = measuring(table, len(rows) > 1), (*arguments, load.at_most_bytes)
     return list(map(tuple, await connection.fetch(text, *arguments)))
 
 
@@ -96,10 +115,26 @@ def _match(columns: tuple[str, ...]) -> str:
     return " AND ".join(f"t.{column} = v.{column}" for column in columns)
 
 
+def _name(table: type[Row]) -> str:
+    return f"tarry.{sql.table_name(table.table)}"
+
+
+def _matching(table: type[Row], columns: tuple[str, ...], many: bool) -> str:
+    return f"FROM {_given(table, columns, many, 1)}, {_name(table)} AS t WHERE {_match(columns)}"
+
+
+@cache
+def measuring(table: type[Row], many: bool) -> str:
+    """Loads by key. The last parameter is the most bytes to return of the last column."""
+    *others, last = (f"t.{column}" for column in table.__struct_fields__)
+    size, key = f"length({last})", table.__struct_fields__[: table.key_width]
+    measured = f"CASE WHEN {size} <= ${len(key) + 1}::bigint THEN {last} END, {size}"
+    return f"SELECT {', '.join(others)}, {measured} {_matching(table, key, many)}"
+
+
 @cache
 def loading(table: type[Row], columns: tuple[str, ...], many: bool, in_order: bool) -> str:
-    given = _given(table, columns, many, 1)
-    text = f"SELECT t.* FROM {given}, tarry.{table.table} AS t WHERE {_match(columns)}"
+    text = f"SELECT t.* {_matching(table, columns, many)}"
     if table.lock_rank == UNLOCKED:
         return text
     key = ", ".join(f"t.{column}" for column in table.__struct_fields__[: table.key_width])
@@ -110,11 +145,7 @@ def loading(table: type[Row], columns: tuple[str, ...], many: bool, in_order: bo
 def _writing(forms: tuple[_Form, ...]) -> str:
     parts, first = [], 1
     for verb, table, columns, many in forms:
-        name, given, width = (
-            f"tarry.{table.table}",
-            _given(table, columns, many, first),
-            table.key_width,
-        )
+        name, given, width = _name(table), _given(table, columns, many, first), table.key_width
         first += len(columns)
         if verb == "insert":
             parts.append(f"INSERT INTO {name} SELECT * FROM {given}")

@@ -1,12 +1,12 @@
 """Who holds a token. One live hook does at a time, and only that hook can free it."""
 
 from tarry.model.commands import CreateHook
-from tarry.model.events import HookConflict, HookCreated, HookReceived, decode_received
+from tarry.model.events import HookConflict, HookCreated, HookReceived, decode_received, encode
 from tarry.model.ids import short_hash
-from tarry.store import channels
 from tarry.store.rows import HeldRow, PastHookRow, ResumeRow, RunResumeRow, RunRow, TokenRow
 from tarry.store.rules import inbox
-from tarry.store.tx.snapshot import Tx
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import TokenChanged
 
 
 def holder(tx: Tx, row: TokenRow | None) -> str | None:
@@ -37,7 +37,7 @@ def pass_to(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
             tx.add((row.token, row.hook_id), past)
         row.hook_id, row.run_id, row.created_at = hook_id, run.id, tx.now
     row.live, row.reserved_for = 1, None
-    tx.ring(channels.token(row.token))
+    tx.notify(TokenChanged(TokenChanged.key_for(row.token)))
     if row.held_first < row.held_end:
         _deliver_held(tx, row, run)
 
@@ -58,21 +58,28 @@ def free(tx: Tx, token: str, hook_id: str, *, retain: bool = False) -> None:
         row.live = 0
         if not retain:
             row.retain_until = None
-            tx.ring(channels.token(token))
+            tx.notify(TokenChanged(TokenChanged.key_for(token)))
+
+
+def hold(tx: Tx, row: TokenRow, event: HookReceived, expires_at: int) -> None:
+    """Keeps a payload for the token's next hook."""
+    data = encode(event)
+    tx.add((row.token, row.held_end), HeldRow(row.token, row.held_end, tx.now, expires_at, data))
+    row.held_end += 1
+    row.held_bytes += tx.bulk.size_of(data)
 
 
 def _deliver_held(tx: Tx, row: TokenRow, run: RunRow) -> None:
     waiting = tx.get_all(HeldRow, [(row.token, n) for n in range(row.held_first, row.held_end)])
-    events = [decode_received(held.event) for held in waiting]
-    resumes = tx.get_all(ResumeRow, [(row.token, event.resume_id) for event in events])
-    tx.get_all(RunResumeRow, [(run.id, event.resume_id) for event in events])
-    for held, event, resume in zip(waiting, events, resumes, strict=True):
+    for held in waiting:
+        event = decode_received(held.event)
         if held.expires_at <= tx.now:
             expire(tx, row, held, event)
             continue
         tx.delete(HeldRow, (row.token, held.seq))
-        event.hook_id = resume.hook_id = row.hook_id or ""
-        resume.run_id = run.id
+        event.hook_id = row.hook_id or ""
+        if resume := tx.get(ResumeRow, (row.token, event.resume_id)):
+            resume.run_id, resume.hook_id = run.id, event.hook_id
         key = (run.id, event.resume_id)
         if tx.get(RunResumeRow, key) is None:
             tx.add(key, RunResumeRow(*key, row.token))
@@ -85,5 +92,5 @@ def _deliver_held(tx: Tx, row: TokenRow, run: RunRow) -> None:
 def expire(tx: Tx, row: TokenRow, held: HeldRow, event: HookReceived) -> None:
     tx.delete(HeldRow, (row.token, held.seq))
     tx.delete(ResumeRow, (row.token, event.resume_id))  # so that the sender may send it again
-    row.held_bytes -= len(held.event)
+    row.held_bytes -= tx.bulk.size_of(held.event)
     tx.warnings.append(("posted_payload_expired", {"token_hash": short_hash(row.token)}))

@@ -1,156 +1,144 @@
 """A run's flush: its facts, the store's decisions on its commands, and perhaps its ending."""
 
-from collections import defaultdict
-from collections.abc import Callable
 from hashlib import blake2b
-from typing import Any
 
+from msgspec import Struct, field
 from msgspec.structs import replace
 
-from tarry.codec import failures
-from tarry.codec.wire import pack
-from tarry.errors import TarryError
-from tarry.model import commands, events
-from tarry.store import channels
-from tarry.store.requests import Closing, Flush, Flushed, Stale
-from tarry.store.rows import ResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, inbox, log, runs, sending
-from tarry.store.tx.snapshot import Tx
-
-_CALLS: dict[type, Callable[[Tx, Any, RunRow], Any]] = {
-    commands.Start: runs.start,
-    commands.Send: sending.send,
-    commands.Cancel: runs.cancel,
-    commands.SetAttributes: runs.set_attributes,
-    commands.Inspect: runs.inspect,
-}
+from tarry.model import events
+from tarry.model.choices import Choices
+from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, MakeCall
+from tarry.model.events import AnyEvent
+from tarry.model.inbox import InboxPage, Message
+from tarry.store.custody import Fence, Stale
+from tarry.store.rows import MailRow, RunRow, TokenRow
+from tarry.store.rules import claims, decisions, ending, inbox, log
+from tarry.store.rules.sending import Send
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
 
 
-def fenced(tx: Tx, run_id: str, epoch: int) -> RunRow | None:
-    """The run, unless it has changed hands since the writer took it."""
-    run = tx.get(RunRow, run_id)
-    return run if run is not None and run.epoch == epoch else None
+class Flushed(Struct):
+    fence: Fence  # for the next write
+    events: list[AnyEvent]  # what the store decided, then the flush's `starts`
+    are_whole: bool  # if not, their values were too much to carry: read them from the log
+    inbox: InboxPage | None  # None if the flush did not ask, and what the actor has still stands
 
 
-def flush(tx: Tx, flush: Flush) -> Flushed | Stale:
-    run = fenced(tx, flush.run_id, flush.epoch)
-    if run is None:
-        return Stale()
-    closing = flush.closing
-    if run.packed_extras is not None:
-        extras = run.extras()
-        if closing is not None and extras.cancel is not None and not closing.saw_cancel:
-            return Stale(extras.cancel)
-        if extras.refused_by and flush.facts:
-            run.set_extras(refused_by=[])
-    if flush.mail_taken != run.mail_taken:
-        inbox.drop_logged(tx, run, flush.mail_taken, flush.mail_taken_bytes)
-    if flush.applied is not None:
-        run.status, run.applied = "running", flush.applied
-        run.buffered, run.buffered_bytes = flush.buffered, flush.buffered_bytes
-    if flush.patches is not None:
-        run.set_extras(patches=flush.patches)
-    for fact in flush.facts:
-        if type(fact) is events.HookReceived and fact.asks and fact.skipped:
-            _answer(tx, fact.token, fact.resume_id, b"")  # no encoded value is empty
-    decided = _Decisions(tx, run).make(flush.commands) if flush.commands else []
-    decided += flush.starts
-    if closing is None:
-        log.append(tx, run, flush.facts + decided)
+class Flush(Request[Flushed | Stale], kw_only=True):
+    """All that a run has to write, as one. The log gets `facts`, then decisions, then `starts`."""
+
+    fence: Fence
+    facts: list[AnyEvent] = field(default_factory=list)  # which the body has already seen
+    commands: list[Command] = field(default_factory=list)
+    starts: list[AnyEvent] = field(default_factory=list)  # of timers and of attempts
+    closing: Closing | None = None
+    # The messages that have left the inbox for `facts`, and where the inbox then begins.
+    taken: list[Message] = field(default_factory=list)
+    taken_upto: int
+    wants_inbox: bool = True
+    # The body's state. With `applied` None no body ran, and what the last one reported holds.
+    applied: int | None = None
+    buffered: int = 0
+    buffered_bytes: int = 0
+    choices: Choices | None = None
+
+    @property
+    def size(self) -> int:
+        size = 0
+        for message in self.taken:
+            size += message.size
+        for fact in self.facts:
+            size += len(fact.result) if type(fact) is events.StepCompleted else 0
+        for start in self.starts:
+            size += len(start.arguments or b"") if type(start) is events.StepStarted else 0
+        return size
+
+    def tokens(self) -> dict[str, bool]:
+        """Each token that it claims, frees or sends to, and whether it claims that one."""
+        tokens: dict[str, bool] = {}
+        for command in self.commands:
+            if type(command) is CreateHook:
+                tokens[command.token] = True
+            elif type(command) is DisposeHook:
+                tokens.setdefault(command.token, False)
+            elif type(command) is MakeCall and isinstance(command.call, Send):
+                tokens.setdefault(command.call.token, False)
+        if self.closing is not None:
+            for token, _ in (*(self.closing.hooks or ()), *self.closing.disposed):
+                tokens.setdefault(token, False)
+        return tokens
+
+    def needs(self, rows: Loaded) -> None:
+        if self.commands:
+            decisions.want_rows(rows, self.commands)
+        if self.closing is not None:
+            for token, _ in self.closing.hooks or ():
+                rows.want(TokenRow, token)
+        if run := rows.peek(RunRow, self.fence.run_id):
+            if self.taken:
+                for message in inbox.in_doubt(run, self.taken):
+                    rows.want(MailRow, (run.id, message.seq))
+            if self.wants_inbox:
+                inbox.want_page(rows, run, self.taken_upto)
+            if self.closing is not None:
+                ending.want_watchers(rows, run)
+
+    def apply(self, tx: Tx) -> Flushed | Stale:
+        run = tx.get(RunRow, self.fence.run_id)
+        if run is None or not self.fence.holds_for(run):
+            return Stale(went_back=self.fence.is_ahead_of(run))
+        if self.taken and not inbox.still_has(tx, run, self.taken):
+            return Stale(went_back=True)
+        if self.closing and not self.closing.saw_cancel and inbox.has_cancel(run):
+            return Stale(cancel=run.extras().cancel)
+        self._note_progress(tx, run)
+        decided, wants_inbox = self.starts, self.wants_inbox
+        if self.commands:
+            made = decisions.Decisions(tx, run, self.commands)
+            decided, wants_inbox = made.events + decided, wants_inbox or made.took_from_inbox
+        logged = self.facts + decided
+        if self.closing is not None:
+            _close(tx, run, self.closing, logged)
+            return Flushed(Fence.of(run), decided, False, None)
+        are_whole = log.append(tx, run, logged)
         run.alert = int(run.mail_taken < run.mail_end)
-    elif isinstance(closing.ending, events.RunContinued):
-        _continue(tx, run, closing, closing.ending, flush.facts + decided)
+        page = None
+        if wants_inbox or inbox.has_cancel(run):
+            page = inbox.front(tx, run, fence_moved=bool(logged))
+        return Flushed(Fence.of(run), decided, are_whole, page)
+
+    def _note_progress(self, tx: Tx, run: RunRow) -> None:
+        if self.taken_upto != run.mail_taken:
+            inbox.remove_taken(tx, run, self.taken, self.taken_upto)
+        if self.applied is not None:
+            run.status, run.applied = "running", self.applied
+            run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
+        if self.choices is not None:
+            run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
+        if self.facts and run.packed_extras is not None and run.extras().refused_by:
+            run.set_extras(refused_by=[])
+        for fact in self.facts:
+            if type(fact) is events.HookReceived and fact.asks and fact.skipped:
+                # No encoded value is empty, so this tells the asker that it was skipped.
+                decisions.answer_ask(tx, fact.token, fact.resume_id, b"")
+
+
+def _close(tx: Tx, run: RunRow, closing: Closing, logged: list[AnyEvent]) -> None:
+    for token, hook_id in closing.disposed:
+        claims.free(tx, token, hook_id)
+    if isinstance(closing.ending, events.RunContinued):
+        _continue(tx, run, closing, closing.ending, logged)
     else:
-        runs.end(tx, run, closing.ending, flush.facts + decided, closing.hooks)
-    return Flushed(decided, inbox.front(tx, run, wanted=flush.wants_mail))
-
-
-def _answer(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
-    resume = tx.get(ResumeRow, (token, resume_id))
-    if resume is not None and resume.answer is None:
-        resume.answer = value
-        tx.ring(channels.answer(token, resume_id), "", value)
-
-
-class _Decisions:
-    """Decides a flush's commands one by one, in the order that the body issued them."""
-
-    def __init__(self, tx: Tx, run: RunRow) -> None:
-        self.tx, self.run = tx, run
-        self.events: list[events.AnyEvent] = []
-        self._conflicted: set[str] = set()
-        self._late: dict[str, list[events.HookReceived]] = defaultdict(list)
-        self._disposing: set[str] = set()
-        self._scanned_upto = run.mail_taken
-
-    def make(self, issued: list[commands.Command]) -> list[events.AnyEvent]:
-        self._disposing = {c.hook_id for c in issued if type(c) is commands.DisposeHook}
-        for command in issued:
-            match command:
-                case commands.CreateHook():
-                    self.events.append(claims.claim(self.tx, self.run, command))
-                    if type(self.events[-1]) is events.HookConflict:
-                        self._conflicted.add(command.hook_id)
-                case commands.DisposeHook() if command.hook_id not in self._conflicted:
-                    self._dispose(command)
-                case commands.Reply():
-                    self._reply(command)
-                case commands.MakeCall():
-                    self._call(command)
-                case commands.CancelChildren():
-                    runs.cancel_children(self.tx, self.run, command.reason)
-        return self.events
-
-    def _dispose(self, dispose: commands.DisposeHook) -> None:
-        tx, token = self.tx, dispose.token
-        claims.free(tx, token, dispose.hook_id)
-        if self._scanned_upto < self.run.mail_end:
-            self._scanned_upto = self.run.mail_end
-            for event in inbox.take_payloads(tx, self.run, self._disposing.__contains__):
-                self._late[event.hook_id].append(event)
-        late = self._late.pop(dispose.hook_id, [])
-        untaken = dispose.untaken + len(late)
-        if dispose.open_asks is not None:
-            untaken = 0
-            asks = dispose.open_asks + [event.resume_id for event in late if event.asks]
-            for resume in tx.get_all(ResumeRow, [(token, resume_id) for resume_id in asks]):
-                resume.outlives_hook = 1
-        self.events += [*late, events.HookDisposed(0, tx.now, dispose.hook_id, token, untaken)]
-
-    def _reply(self, reply: commands.Reply) -> None:
-        tx = self.tx
-        _answer(tx, reply.token, reply.resume_id, reply.value)
-        self.events.append(
-            events.HookReplied(
-                0, tx.now, reply.hook_id, reply.token, reply.op, reply.resume_id, reply.value
-            )
-        )
-
-    def _call(self, command: commands.MakeCall) -> None:
-        call, answer, failure = command.call, None, None
-        try:
-            if isinstance(call, commands.AwaitRun):
-                runs.await_run(self.tx, call, self.run, command.op)
-            else:
-                answer = _CALLS[type(call)](self.tx, call, self.run)
-        except TarryError as refusal:
-            failure = replace(failures.capture(refusal), traceback="")
-        self.events.append(
-            events.CallMade(
-                0, self.tx.now, command.op, call.logged_as, command.arguments, pack(answer), failure
-            )
-        )
+        ending.end(tx, run, closing.ending, after=logged, hooks=closing.hooks)
 
 
 def _continue(
-    tx: Tx,
-    run: RunRow,
-    closing: Closing,
-    ending: events.RunContinued,
-    before: list[events.AnyEvent],
+    tx: Tx, run: RunRow, closing: Closing, continued: events.RunContinued, logged: list[AnyEvent]
 ) -> None:
     """Ends one log and begins the next. The carried hooks' claims and inbox are not touched."""
-    carried: list[events.AnyEvent] = []
+    carried: list[AnyEvent] = []
     kept = set()
     for token, hook_id in closing.hooks or ():
         row = tx.get(TokenRow, token)
@@ -162,13 +150,19 @@ def _continue(
             claims.free(tx, token, hook_id, retain=True)
     late = inbox.take_payloads(tx, run, lambda hook_id: hook_id not in kept)
     untaken = run.buffered - (len(carried) - len(kept)) + len(late)
-    log.append(tx, run, [*before, *late, replace(ending, time=tx.now, untaken=untaken)])
+    log.append(tx, run, [*logged, *late, replace(continued, time=tx.now, untaken=untaken)])
     log.begin_another(run)
     assert closing.created is not None
-    created = replace(closing.created, time=tx.now, arguments=ending.arguments, log=run.log)
-    created.seed = blake2b(created.seed, digest_size=16).digest()
+    created = replace(
+        closing.created,
+        time=tx.now,
+        arguments=continued.arguments,
+        seed=blake2b(closing.created.seed, digest_size=16).digest(),
+        log=run.log,
+        format=events.FORMAT,
+    )
     log.append(tx, run, [created])
     log.append(tx, run, carried, copied=True)
     run.alert = 1
     if run.packed_extras is not None:
-        run.set_extras(patches=[], hangs=0)
+        run.set_extras(patches=[], pins=[], hangs=0)

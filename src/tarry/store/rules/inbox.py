@@ -2,71 +2,126 @@
 
 from collections.abc import Callable
 
-from tarry.codec.wire import pack
 from tarry.model import bounds
-from tarry.model.events import AnyEvent, HookReceived, decode_event
-from tarry.store import channels
-from tarry.store.requests import Inbox, Message
+from tarry.model.events import AnyEvent, CancelRequested, HookReceived, decode_event, encode
+from tarry.model.inbox import InboxPage, Message
 from tarry.store.rows import MailRow, RunRow
-from tarry.store.tx.snapshot import Tx
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import RunAlert, RunDue, RunDueLater
+
+# The checksum is the sum of the messages' times of acceptance, kept within a database's integers.
+_CHECKSUM_MODULUS = 2**62
 
 
 def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) -> None:
-    data, seq = pack(event), run.mail_end
-    accepted_at = accepted_at or tx.now
+    data, seq = encode(event), run.mail_end
+    accepted_at, size = accepted_at or tx.now, tx.bulk.size_of(data)
     tx.add((run.id, seq), MailRow(run.id, seq, accepted_at, data))
     run.mail_end += 1
-    run.mail_bytes += len(data)
+    _account(run, size, accepted_at)
     if run.owner is None:
-        make_due(tx, run, tx.now)
-    else:
-        run.alert = 1
-        tx.ring(run.owner, run.id, Message(seq, accepted_at, len(data), event))
+        return make_due(tx, run, tx.now)
+    run.alert = 1
+    page = None
+    if tx.bulk.is_whole(data):  # an owner in this process need not read it back
+        message = Message(seq, accepted_at, size, event)
+        page = InboxPage(seq, seq + 1, [message], tx.now, type(event) is CancelRequested)
+    tx.notify(RunAlert(run.owner, run.id, page))
 
 
-def make_due(tx: Tx, run: RunRow, when: int, detail: str = "") -> None:
+def _account(run: RunRow, size: int, accepted_at: int) -> None:
+    run.mail_bytes += size
+    run.mail_checksum = (run.mail_checksum + accepted_at) % _CHECKSUM_MODULUS
+
+
+def make_due(tx: Tx, run: RunRow, when: int, *, is_new: bool = False) -> None:
     if run.wake_at is None or when < run.wake_at:
         run.wake_at = when
-        tx.ring(channels.DUE, channels.LATER if when > tx.now else detail, when)
+        if when > tx.now:
+            tx.notify(RunDueLater(at=when))
+        else:
+            tx.notify(RunDue(started_at=when if is_new else None))
 
 
-def page(run: RunRow, first: int) -> range:
+def has_cancel(run: RunRow) -> bool:
+    return run.packed_extras is not None and run.extras().cancel is not None
+
+
+def want_page(rows: Loaded, run: RunRow, first: int) -> None:
+    if first < run.mail_end:
+        for seq in _page_from(run, first):
+            rows.want(MailRow, (run.id, seq))
+
+
+def _page_from(run: RunRow, first: int) -> range:
     waiting = run.mail_end - run.mail_taken
     fitting = bounds.INBOX_PAGE_BYTES * waiting // run.mail_bytes if run.mail_bytes > 0 else waiting
-    return range(first, min(run.mail_end, first + max(1, min(fitting, bounds.INBOX_PAGE_MESSAGES))))
+    count = max(1, min(fitting, bounds.INBOX_PAGE_MESSAGES))
+    return range(first, min(run.mail_end, first + count))
 
 
-def front(tx: Tx, run: RunRow, *, wanted: bool = True) -> Inbox:
-    if run.mail_taken == run.mail_end:
-        return Inbox([], run.mail_end, tx.now)
-    has_cancel = run.packed_extras is not None and run.extras().cancel is not None
-    if not wanted:
-        return Inbox(None, run.mail_taken, None, has_cancel)
-    seqs = page(run, run.mail_taken)
-    messages = [
-        Message(row.seq, row.accepted_at, len(row.event), decode_event(row.event))
-        for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs])
-    ]
-    return Inbox(messages, seqs.stop, tx.now if seqs.stop == run.mail_end else None, has_cancel)
+def front(tx: Tx, run: RunRow, *, fence_moved: bool) -> InboxPage:
+    first = run.mail_taken
+    if first == run.mail_end:
+        return InboxPage(first, first, [], tx.now)
+    seqs = _page_from(run, first)
+    messages, end = [], seqs.stop
+    for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs]):
+        if not tx.bulk.is_whole(row.event):
+            end = row.seq
+            break
+        event = decode_event(row.event)
+        messages.append(Message(row.seq, row.accepted_at, len(row.event), event, fence_moved))
+    return InboxPage(first, end, messages, tx.now if end == run.mail_end else None, has_cancel(run))
 
 
-def drop_logged(tx: Tx, run: RunRow, upto: int, size: int) -> None:
+def in_doubt(stored: RunRow, taken: list[Message]) -> list[Message]:
+    """Which of these a store that went back in time could have replaced, for all its row says."""
+    if stored.mail_checksum == sum([each.accepted_at for each in taken]) % _CHECKSUM_MODULUS:
+        return []  # they are exactly what the inbox holds
+    return [each for each in taken if not each.behind_fence]
+
+
+def still_has(tx: Tx, run: RunRow, taken: list[Message]) -> bool:
+    """Whether the messages that an actor took are the ones that the store has in those places."""
+    doubtful = in_doubt(tx.as_loaded(RunRow, run.id) or run, taken)
+    rows = tx.get_all(MailRow, [(run.id, each.seq) for each in doubtful])
+    return [row.accepted_at for row in rows] == [each.accepted_at for each in doubtful]
+
+
+def remove_taken(tx: Tx, run: RunRow, taken: list[Message], upto: int) -> None:
     """Removes the messages that the run's actor has moved into the log."""
-    for seq in range(run.mail_taken, upto):
-        tx.delete(MailRow, (run.id, seq))
+    for message in taken:
+        tx.delete(MailRow, (run.id, message.seq))
+        _account(run, -message.size, -message.accepted_at)
     run.mail_taken = upto
-    run.mail_bytes -= size
+    if upto == run.mail_end:
+        run.mail_checksum = 0  # it did not count messages that format 1 stored
 
 
-def take_payloads(tx: Tx, run: RunRow, wanted: Callable[[str], bool]) -> list[HookReceived]:
+def take_payloads(
+    tx: Tx, run: RunRow, wanted: Callable[[str], bool], *, first: int = 0
+) -> list[HookReceived]:
     """Removes and returns the payloads for the hooks, by id, that are closing."""
-    keys = [(run.id, seq) for seq in range(run.mail_taken, run.mail_end)]
     taken = []
-    for row in tx.get_all(MailRow, keys):
+    seqs = range(max(first, run.mail_taken), run.mail_end)
+    for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs]):
         event = decode_event(row.event)
         if isinstance(event, HookReceived) and wanted(event.hook_id):
             event.accepted_at = row.accepted_at
             taken.append(event)
             tx.delete(MailRow, (run.id, row.seq))
-            run.mail_bytes -= len(row.event)
+            _account(run, -tx.bulk.size_of(row.event), -row.accepted_at)
     return taken
+
+
+def empty(tx: Tx, run: RunRow) -> list[HookReceived]:
+    """Removes every message, and returns the payloads."""
+    if run.mail_taken == run.mail_end:
+        return []
+    payloads = take_payloads(tx, run, lambda _: True)
+    for seq in range(run.mail_taken, run.mail_end):
+        tx.delete(MailRow, (run.id, seq))
+    run.mail_taken, run.mail_bytes, run.mail_checksum = run.mail_end, 0, 0
+    return payloads

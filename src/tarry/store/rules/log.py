@@ -1,34 +1,37 @@
 """Appending to a run's log, and reading it back."""
 
-from tarry.codec.wire import pack
+from typing import cast
+
+from tarry.errors import RunNotFoundError
 from tarry.model import bounds
-from tarry.model.events import AnyEvent, decode_events
+from tarry.model.events import AnyEvent, Ending, decode_events, encode
 from tarry.store.rows import LogRow, RunRow
-from tarry.store.tx.snapshot import Tx
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.view import Tx
 
 
-def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False) -> None:
+def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False) -> bool:
+    """Returns whether the events are whole. If not, some of their values are only stand-ins."""
     if not events:
-        return
+        return True
     for seq, event in enumerate(events, run.length):
         event.seq = seq
-    _add_rows(tx, run, events)
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
+    return _add_rows(tx, run, events)
 
 
-def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> None:
-    count = len(events)
-    if count > bounds.LOG_ROW_EVENTS or (
-        len(data := pack(events)) > bounds.LOG_ROW_BYTES and count > 1
-    ):
-        each = bounds.LOG_ROW_EVENTS if count > bounds.LOG_ROW_EVENTS else 1
-        for first in range(0, count, each):
-            _add_rows(tx, run, events[first : first + each])
-        return
-    run.length += count
-    run.size += len(data)
-    tx.add((run.id, run.log, run.length), LogRow(run.id, run.log, run.length, data))
+def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
+    count, each = len(events), bounds.LOG_ROW_EVENTS
+    if count <= each:
+        data, each = encode(events), 1
+        if (size := tx.bulk.size_of(data)) <= bounds.LOG_ROW_BYTES or count == 1:
+            run.length += count
+            run.size += size
+            tx.add((run.id, run.log, run.length), LogRow(run.id, run.log, run.length, data))
+            return tx.bulk.is_whole(data)
+    whole = [_add_rows(tx, run, events[first : first + each]) for first in range(0, count, each)]
+    return all(whole)
 
 
 def begin_another(run: RunRow) -> None:
@@ -36,19 +39,38 @@ def begin_another(run: RunRow) -> None:
     run.length = run.size = run.applied = run.buffered = run.buffered_bytes = 0
 
 
-def last_event(tx: Tx, run: RunRow) -> AnyEvent:
-    (row,) = tx.get_all(LogRow, [(run.id, run.log, run.length)])
-    return decode_events(row.events)[-1]
+def want_ending(rows: Loaded, run: RunRow) -> None:
+    rows.want(LogRow, (run.id, run.log, run.length))
+
+
+def ending(tx: Tx, run: RunRow) -> Ending:
+    row = tx.get(LogRow, (run.id, run.log, run.length))
+    if row is None:
+        raise RunNotFoundError(run.id)
+    return cast(Ending, decode_events(row.events)[-1])
 
 
 def whole(tx: Tx, run: RunRow) -> list[AnyEvent]:
-    rows = [row for row in tx.find(LogRow, "run_id", run.id) if row.log == run.log]
+    """A log of any length. Any of its positions may be the end of a row."""
+    rows = tx.get_all(LogRow, [(run.id, run.log, upto) for upto in range(1, run.length + 1)])
+    return [event for row in rows for event in decode_events(row.events)]
+
+
+def want_if_short(rows: Loaded, run: RunRow) -> None:
+    if _is_short(run):
+        rows.want_found(LogRow, "run_id", run.id)
+
+
+def if_short(tx: Tx, run: RunRow) -> list[AnyEvent]:
+    """The log, if it is worth handing over along with the run. Otherwise no events."""
+    rows = tx.find(LogRow, "run_id", run.id) if _is_short(run) else []
+    if not all(tx.bulk.is_whole(row.events) for row in rows):
+        return []
     rows.sort(key=lambda row: row.upto)
     return [event for row in rows for event in decode_events(row.events)]
 
 
-def is_short(run: RunRow) -> bool:
-    """Whether it is worth loading along with the run."""
+def _is_short(run: RunRow) -> bool:
     return (
         run.log == 0
         and run.length <= bounds.SHORT_LOG_EVENTS

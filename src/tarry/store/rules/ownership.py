@@ -1,90 +1,130 @@
-"""Which worker has which run. A lease belongs to a worker; a change of hands raises the epoch."""
+"""Which worker has which run. Each change of hands raises the run's epoch."""
 
 from msgspec.structs import replace
 
-from tarry.store import channels, requests
+from tarry.store.custody import Fence, Stale, Taken
 from tarry.store.rows import RunRow, WorkerRow
-from tarry.store.rules import inbox, log, permits
-from tarry.store.rules.flush import fenced
-from tarry.store.tx.snapshot import Tx
+from tarry.store.rules import inbox, log
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.operations import DUE
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import RunAlert
 
 
-def take(tx: Tx, take: requests.Take) -> list[requests.Taken]:
-    if tx.get(WorkerRow, take.worker) is None:  # nobody would ever free what it took
-        return []
-    due = tx.find(RunRow, "due", (take.workflows, take.limit))
-    return [
-        _give(tx, run, take.worker)
-        for run in due
-        if run.owner is None and run.wake_at is not None and run.wake_at <= tx.now
-    ]
+class Take(Request[list[Taken]]):
+    """Takes runs that are due and have no owner."""
+
+    worker: str
+    workflows: tuple[str, ...]
+    limit: int
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(WorkerRow, self.worker)
+        for run_id in rows.want_found(RunRow, DUE, (self.workflows, self.limit)):
+            _want_to_give(rows, run_id)
+
+    def apply(self, tx: Tx) -> list[Taken]:
+        if tx.get(WorkerRow, self.worker) is None:  # nobody would ever free what it took
+            return []
+        return [
+            _give(tx, run, self.worker)
+            for run in tx.due_runs(self.workflows, self.limit)
+            if run.owner is None and run.wake_at is not None and run.wake_at <= tx.now
+        ]
 
 
-def retake(tx: Tx, retake: requests.Retake) -> requests.Taken | None:
-    run = tx.get(RunRow, retake.run_id)
-    return _give(tx, run, retake.worker) if run and run.owner == retake.worker else None
+class Retake(Request[Taken | Stale]):
+    """Reads afresh a run that the worker owns, and fences off its own earlier writes."""
+
+    worker: str
+    run_id: str
+    last_seen: Fence | None = None
+
+    def needs(self, rows: Loaded) -> None:
+        _want_to_give(rows, self.run_id)
+
+    def apply(self, tx: Tx) -> Taken | Stale:
+        run = tx.get(RunRow, self.run_id)
+        went_back = self.last_seen is not None and self.last_seen.is_ahead_of(run)
+        if run is None or run.owner != self.worker:
+            return Stale(went_back)
+        return _give(tx, run, self.worker, went_back=went_back)
 
 
-def _give(tx: Tx, run: RunRow, worker: str) -> requests.Taken:
+def _want_to_give(rows: Loaded, run_id: str) -> None:
+    if run := rows.peek(RunRow, run_id):
+        inbox.want_page(rows, run, run.mail_taken)
+        log.want_if_short(rows, run)
+
+
+def _give(tx: Tx, run: RunRow, worker: str, *, went_back: bool = False) -> Taken:
     # The alert stays until the first flush, so a worker that missed this answer still finds out.
     run.owner, run.alert, run.wake_at = worker, 1, None
     run.epoch += 1
-    events = log.whole(tx, run) if log.is_short(run) else None
-    return requests.Taken(replace(run), inbox.front(tx, run), events)
+    page = inbox.front(tx, run, fence_moved=True)
+    return Taken(replace(run), page, log.if_short(tx, run), went_back)
 
 
-def release(tx: Tx, release: requests.Release) -> None:
-    if run := fenced(tx, release.run_id, release.epoch):
-        if release.applied is not None:
-            run.applied = release.applied
-        _disown(tx, run, tx.now if run.mail_taken < run.mail_end else release.wake_at)
+class Release(Request[Stale | None]):
+    """Leaves a run for any worker to take when it is next due."""
+
+    fence: Fence
+    wake_at: int | None
+    applied: int | None = None
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.fence.run_id)
+
+    def apply(self, tx: Tx) -> Stale | None:
+        run = tx.get(RunRow, self.fence.run_id)
+        if run is None or not self.fence.holds_for(run):
+            return Stale(self.fence.is_ahead_of(run))
+        if self.applied is not None:
+            run.applied = self.applied
+        disown(tx, run, tx.now if run.mail_taken < run.mail_end else self.wake_at)
+        return None
 
 
-def _disown(tx: Tx, run: RunRow, wake_at: int | None) -> None:
+def disown(tx: Tx, run: RunRow, wake_at: int | None) -> None:
     run.owner, run.alert = None, 0
     run.epoch += 1
     if wake_at is not None:
         inbox.make_due(tx, run, wake_at)
 
 
-def hand_over(tx: Tx, request: requests.HandOver) -> bool:
-    others = tx.get_all(WorkerRow, request.candidates)
-    run = fenced(tx, request.run_id, request.epoch)
-    if run is None:
-        return True
-    refused_by = [*run.extras().refused_by, request.worker]
-    for other in others:
-        if other.id not in refused_by and other.lease_until > tx.now and not other.draining:
-            run.set_extras(refused_by=refused_by)
-            run.owner, run.alert = other.id, 1
-            run.epoch += 1
-            tx.ring(other.id, run.id)
-            return True
-    return False
+class HandOver(Request[bool | Stale]):
+    """Passes a run that diverges here to a worker that has not yet tried it, if there is one."""
+
+    fence: Fence
+    candidates: list[str]
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.fence.run_id)
+        for worker in self.candidates:
+            rows.want(WorkerRow, worker)
+
+    def apply(self, tx: Tx) -> bool | Stale:
+        run = tx.get(RunRow, self.fence.run_id)
+        if run is None or not self.fence.holds_for(run):
+            return Stale(self.fence.is_ahead_of(run))
+        refused_by = [*run.extras().refused_by, self.fence.owner]
+        for other in tx.get_all(WorkerRow, self.candidates):
+            if other.id not in refused_by and other.lease_until > tx.now and not other.draining:
+                run.set_extras(refused_by=refused_by)
+                run.owner, run.alert = other.id, 1
+                run.epoch += 1
+                tx.notify(RunAlert(other.id, run.id))
+                return True
+        return False
 
 
-def record_hang(tx: Tx, request: requests.RecordHang) -> None:
-    if run := tx.get(RunRow, request.run_id):
-        run.set_extras(hangs=run.extras().hangs + 1)
+class RecordHang(Request[None]):
+    run_id: str
 
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.run_id)
 
-def renew(tx: Tx, renew: requests.Renew) -> bool:
-    worker = replace(renew.worker, lease_until=tx.now + renew.lease)
-    before = tx.get(WorkerRow, worker.id)
-    if before is not None:
-        worker.limits = before.limits
-    tx.add(worker.id, worker)
-    if before is None or before.draining != worker.draining:
-        tx.ring(channels.WORKERS)
-    return renew.joining or before is not None
-
-
-def reap(tx: Tx, reap: requests.Reap) -> None:
-    worker = tx.get(WorkerRow, reap.worker)
-    if worker is None or (worker.lease_until > tx.now and not reap.gone):
-        return
-    permits.free_all(tx, worker)
-    for run in tx.find(RunRow, "owner", worker.id):
-        _disown(tx, run, tx.now)
-    tx.delete(WorkerRow, worker.id)
-    tx.ring(channels.WORKERS)
+    def apply(self, tx: Tx) -> None:
+        if run := tx.get(RunRow, self.run_id):
+            run.set_extras(hangs=run.extras().hangs + 1)

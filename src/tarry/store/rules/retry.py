@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tarry.codec import wire
-from tarry.errors import EntityConflictError, HookConflictError
+from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.model.clock import SECOND
-from tarry.model.commands import AwaitRun, Inspect, SetAttributes
 from tarry.model.events import AnyEvent
-from tarry.model.failure import Failure
-from tarry.store.requests import Retry
-from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
-from tarry.store.rules import claims, inbox, log, runs, sending
-from tarry.store.tx.snapshot import Tx
+from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
+from tarry.store.rules import claims, inbox, log
+from tarry.store.rules.attributes import Inspect, SetAttributes
+from tarry.store.rules.calls import existing
+from tarry.store.rules.ending import AwaitRun
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
 
 _HOLD_FOR = 7 * 86400 * SECOND
 _HARMLESS_CALLS = (AwaitRun.logged_as, Inspect.logged_as, SetAttributes.logged_as)
@@ -41,6 +42,8 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str])
             (orphans if event.hook_id in new_hooks else after).append(event)
         elif isinstance(event, events.HookDisposed):
             disposals[event.token] = event
+        elif isinstance(event, events.FormatChanged):
+            after.append(event)
         elif (op := getattr(event, "op", None)) is None:
             continue
         elif op >= cut_op:
@@ -65,17 +68,6 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str])
 
     kept_before, kept_after = list(filter(stands, before)), list(filter(stands, after))
     return _Plan(kept_before, sorted(failed), kept_after, orphans, acted_since)
-
-
-def _tokens_in_conflict(failure: Failure) -> set[str]:
-    related = [failure]
-    for each in related:
-        related += [*each.members, *([each.cause] if each.cause else [])]
-    return {
-        wire.decode_leniently(each.attributes["token"])
-        for each in related
-        if (each.module, each.name) == (HookConflictError.__module__, HookConflictError.__name__)
-    }
 
 
 def _is_refusal(event: AnyEvent) -> bool:
@@ -104,31 +96,59 @@ def _live_hooks(copied: list[AnyEvent]) -> dict[str, str]:
     return live
 
 
-def retry(tx: Tx, retry: Retry) -> None:
-    run = runs.existing(tx, retry.run_id)
-    if run.log != retry.failed_log:  # revived meanwhile, perhaps by this very request
-        return
-    if run.status != "failed":
-        raise EntityConflictError(f"Run {run.id} is {run.status}; only a failed run is retried.")
-    *old, ending = log.whole(tx, run)
-    assert isinstance(ending, events.RunFailed)
-    cut_seq, cut_op = ending.cut or (len(old), 0)
-    plan = _plan(old, cut_seq, cut_op, _tokens_in_conflict(ending.failure))
-    if plan.acted_since and not retry.force:
-        raise EntityConflictError(
-            f"Steps of run {run.id} ran after its failure, and may have undone earlier ones. "
-            "If it is safe to go on from the failure, retry with force."
-        )
-    live = _live_hooks(plan.before + plan.after)
-    tokens = dict.fromkeys([*live, *(event.token for event in plan.orphans)])
-    rows = {row.token: row for row in tx.get_all(TokenRow, tokens)}
-    resumes = tx.get_all(ResumeRow, [(event.token, event.resume_id) for event in plan.orphans])
-    for token in tokens:
-        row = rows.get(token)
+class Retry(Request[None]):
+    run_id: str
+    force: bool
+    failed_log: int
+    in_conflict: set[str]  # tokens whose HookConflictError is part of the failure
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.run_id)
+
+    def apply(self, tx: Tx) -> None:
+        run = existing(tx, self.run_id)
+        if run.log != self.failed_log:  # revived meanwhile, perhaps by this very request
+            return
+        if run.status != "failed":
+            raise EntityConflictError(
+                f"Run {run.id} is {run.status}; only a failed run is retried."
+            )
+        old, ending = log.whole(tx, run)[:-1], log.ending(tx, run)
+        assert isinstance(ending, events.RunFailed)
+        cut_seq, cut_op = ending.cut or (len(old), 0)
+        plan = _plan(old, cut_seq, cut_op, self.in_conflict)
+        if plan.acted_since and not self.force:
+            raise EntityConflictError(
+                f"Steps of run {run.id} ran after its failure, and may have undone earlier ones. "
+                "If it is safe to go on from the failure, retry with force."
+            )
+        live = _live_hooks(plan.before + plan.after)
+        tokens = _free_tokens(tx, run, [*live, *(event.token for event in plan.orphans)])
+        late = _take_late_payloads(plan.after if ending.cut else plan.before, old)
+        _copy_log(tx, run, plan, cut_op)
+        for payload in late:  # by way of the inbox, so that a timer which was due first fires first
+            inbox.put(tx, run, payload, payload.accepted_at)
+        # A cancel that was acknowledged, though the run diverged before it could act on it.
+        cancel = run.extras().cancel
+        if cancel is not None and not any(isinstance(e, events.CancelRequested) for e in old):
+            inbox.put(tx, run, cancel)
+        inbox.make_due(tx, run, tx.now)
+        for token, hook_id in live.items():
+            claims.revive(tx, tokens[token], run, hook_id)
+        for event in plan.orphans:
+            _hold_again(tx, run, tokens[event.token], event)
+
+
+def _free_tokens(tx: Tx, run: RunRow, tokens: list[str]) -> dict[str, TokenRow]:
+    """The tokens' rows, if no other run holds any of them."""
+    rows = {token: tx.get(TokenRow, token) or TokenRow(token) for token in tokens}
+    for row in rows.values():
         if (owner := claims.holder(tx, row)) not in (None, run.id):
             raise EntityConflictError(f"A token of run {run.id} has a new owner, run {owner}.")
+    return {token: tx.add(token, row) for token, row in rows.items()}
 
-    late = _take_late_payloads(plan.after if ending.cut else plan.before, old)
+
+def _copy_log(tx: Tx, run: RunRow, plan: _Plan, cut_op: int) -> None:
     applied = min(run.applied, len(plan.before))
     log.begin_another(run)
     log.append(tx, run, plan.before, copied=True)
@@ -136,18 +156,10 @@ def retry(tx: Tx, retry: Retry) -> None:
     log.append(tx, run, plan.after, copied=True)
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.set_extras(refused_by=[], hangs=0)
-    for payload in late:  # by way of the inbox, so that a timer which was due first fires first
-        inbox.put(tx, run, payload, payload.accepted_at)
-    cancel = run.extras().cancel  # acknowledged, though the run diverged before it could act on it
-    if cancel is not None and not any(isinstance(e, events.CancelRequested) for e in old):
-        inbox.put(tx, run, cancel)
-    inbox.make_due(tx, run, tx.now)
-    for token in tokens:
-        rows.setdefault(token, tx.add(token, rows.get(token) or TokenRow(token)))
-    for token, hook_id in live.items():
-        claims.revive(tx, rows[token], run, hook_id)
-    for event, resume in zip(plan.orphans, resumes, strict=True):
+
+
+def _hold_again(tx: Tx, run: RunRow, row: TokenRow, event: events.HookReceived) -> None:
+    if resume := tx.get(ResumeRow, (event.token, event.resume_id)):
         resume.run_id = resume.hook_id = None
-        tx.delete_known(RunResumeRow(run.id, event.resume_id, event.token))
-        held = replace(event, fits=None)
-        sending.hold(tx, rows[event.token], held, tx.now + _HOLD_FOR)
+    tx.delete_known(RunResumeRow(run.id, event.resume_id, event.token))
+    claims.hold(tx, row, replace(event, fits=None), tx.now + _HOLD_FOR)

@@ -1,14 +1,14 @@
 """Accepting a payload: resume, deliver, post and ask are all this one rule."""
 
+from collections.abc import Callable
+
 from msgspec.structs import replace
 
-from tarry.codec import fitting
-from tarry.codec.wire import pack
-from tarry.errors import HookNotFoundError, HookResumeConflictError
+from tarry.errors import HookNotFoundError, HookResumeConflictError, TarryError
 from tarry.model import limits
-from tarry.model.commands import HookInfo, Send
+from tarry.model.commands import HookInfo
+from tarry.model.durations import Span
 from tarry.model.events import HookReceived, decode_received
-from tarry.store.requests import ExpireHeld, SaveShape
 from tarry.store.rows import (
     HeldRow,
     PastHookRow,
@@ -18,48 +18,165 @@ from tarry.store.rows import (
     ShapeRow,
     TokenRow,
 )
-from tarry.store.rules import claims, inbox, runs
-from tarry.store.tx.snapshot import Tx
+from tarry.store.rules import claims, inbox
+from tarry.store.rules.calls import Caller, CallRequest, existing
+from tarry.store.rules.starting import Start
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
 
 
-def may_be_known(send: Send) -> bool:
-    return send.repeated or not send.id_is_new
+class Turn:
+    """Shared by the sends that a token's actor has submitted one behind another.
+
+    Once one of them has come too early and will be repeated, the turn is lost: a hook that appears
+    meanwhile must accept none of the others, or they would overtake it.
+    """
+
+    is_lost = False
 
 
-def send(tx: Tx, send: Send, sender: RunRow | None = None) -> HookInfo | None:
-    row = tx.get(TokenRow, send.token)
-    earlier = tx.get(ResumeRow, (send.token, send.resume_id)) if may_be_known(send) else None
-    if earlier is not None:
-        hook = _hook_that_got(tx, earlier, row) if earlier.run_id else None
-        if earlier.run_id and hook is None:
-            earlier = None
-        elif earlier.digest != send.digest:
-            raise HookResumeConflictError(send.resume_id)
-        elif hook is not None:
-            return hook
-    if row is not None and row.live and send.hook_id in (None, row.hook_id):
-        return _accept(tx, row, send)
-    if send.keep is None or (row is not None and row.is_retained(tx.now)):
-        was_claimed = send.hook_id or (row is not None and row.hook_id)
-        refusal = HookNotFoundError(send.token, "ended" if was_claimed else "unknown")
-        if send.wait is not None:
-            refusal.waits_until = send.wait.deadline(tx.now)
-        raise refusal
-    row = row or TokenRow(send.token)
-    if earlier is None:
-        limits.check_untaken(row.held_end - row.held_first + 1, row.held_bytes + len(send.payload))
-    owner = row.reserved_for or _start_owner(tx, row, send, sender)
-    # Also for a repeat: if another writer has made the row since, this is what reveals the race.
-    tx.add(send.token, row)
-    if earlier is None:
-        resume = ResumeRow(send.token, send.resume_id, send.digest)
-        hold(tx, row, _event(tx, send, ""), send.keep.deadline(tx.now))
-        tx.add((send.token, send.resume_id), resume)
-    return None if owner is None else HookInfo(send.token, "", owner, 0, None)
+class OutOfTurnError(TarryError):
+    """Only the token's actor sees this. It repeats the send behind the earlier one."""
+
+
+class Send(CallRequest[HookInfo | None]):
+    """A payload for a token. The answer names the hook or run that has it, if any does yet."""
+
+    logged_as = "resume_sent"
+    answer_type = HookInfo | None
+
+    token: str
+    resume_id: str
+    payload: bytes
+    digest: bytes
+    made_at: int
+    shape: str  # of the sender's class
+    # The sender's own check of the payload against the JSON Schema of a hook of another shape.
+    check_fits: Callable[[bytes, str], None]
+    id_is_new: bool = False
+    hook_id: str | None = None  # binds the payload to that hook alone
+    asks: bool = False
+    keep: Span | None = None  # how long to hold it for a hook that is not there yet
+    start: Start | None = None  # a run to reserve the token for, if it has no owner
+    wait: Span | None = None  # how long its sender will repeat it for want of a hook
+    turn: Turn | None = None
+    trace: str | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.payload)
+
+    def join_trace(self, trace: str | None) -> None:
+        self.trace = self.trace or trace
+        if self.start is not None:
+            self.start.run.trace = trace
+
+    def needs(self, rows: Loaded) -> None:
+        if self.start is not None:
+            self.start.needs(rows)
+        token = rows.peek(TokenRow, self.token)
+        if token is not None and token.live:
+            rows.want(RunRow, token.run_id)
+        if self._may_be_known:
+            rows.want(ResumeRow, (self.token, self.resume_id))
+            if token is not None and token.live:
+                rows.want(RunResumeRow, (token.run_id, self.resume_id))
+
+    @property
+    def _may_be_known(self) -> bool:
+        return self.repeated or not self.id_is_new
+
+    def apply(self, tx: Tx, caller: Caller | None = None) -> HookInfo | None:
+        row = tx.get(TokenRow, self.token)
+        earlier = tx.get(ResumeRow, (self.token, self.resume_id)) if self._may_be_known else None
+        if earlier is not None:
+            hook = _hook_that_got(tx, earlier, row) if earlier.run_id else None
+            if earlier.run_id and hook is None:
+                earlier = None
+            elif earlier.digest != self.digest:
+                raise HookResumeConflictError(self.resume_id)
+            elif hook is not None:
+                return hook
+        if row is not None and row.live and self.hook_id in (None, row.hook_id):
+            return self._deliver(tx, row)
+        if self.keep is None or (row is not None and row.is_retained(tx.now)):
+            raise self._no_hook(tx, row)
+        row = row or TokenRow(self.token)
+        return self._hold(tx, row, self.keep, caller, is_held=earlier is not None)
+
+    def _deliver(self, tx: Tx, row: TokenRow) -> HookInfo:
+        if self.turn is not None and (self.turn.is_lost or self.turn in tx.lost_turns):
+            raise OutOfTurnError
+        hook = row.info()
+        run, run_key = existing(tx, hook.run_id), (hook.run_id, self.resume_id)
+        if self._may_be_known and tx.get(RunResumeRow, run_key):
+            raise HookResumeConflictError(self.resume_id, "another token of the same run")
+        if row.shape != self.shape and (shape := tx.get(ShapeRow, row.shape)):
+            self.check_fits(self.payload, shape.json_schema)
+        waiting = run.mail_end - run.mail_taken + 1
+        waiting_bytes = run.mail_bytes + len(self.payload)
+        limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)
+        limits.check_log_length(run.length + waiting)
+        resume = ResumeRow(self.token, self.resume_id, self.digest, run.id, hook.hook_id)
+        tx.add((self.token, self.resume_id), resume)
+        tx.add(run_key, RunResumeRow(run.id, self.resume_id, self.token))
+        inbox.put(tx, run, self._event(tx, hook.hook_id))
+        return hook
+
+    def _no_hook(self, tx: Tx, row: TokenRow | None) -> HookNotFoundError:
+        was_claimed = self.hook_id or (row is not None and row.hook_id)
+        refusal = HookNotFoundError(self.token, "ended" if was_claimed else "unknown")
+        if self.wait is not None:
+            refusal.waits_until = self.wait.deadline(tx.now)
+            tx.lost_turns.add(self.turn)
+        return refusal
+
+    def _hold(
+        self, tx: Tx, row: TokenRow, keep: Span, caller: Caller | None, *, is_held: bool
+    ) -> HookInfo | None:
+        if not is_held:
+            count, size = row.held_end - row.held_first, row.held_bytes
+            limits.check_untaken(count + 1, size + len(self.payload))
+        owner = row.reserved_for or self._start_owner(tx, row, caller)
+        # Also for a repeat: if another writer has made the row since, this reveals the race.
+        tx.add(self.token, row)
+        if not is_held:
+            claims.hold(tx, row, self._event(tx, ""), keep.deadline(tx.now))
+            tx.add((self.token, self.resume_id), ResumeRow(self.token, self.resume_id, self.digest))
+        return None if owner is None else HookInfo(self.token, "", owner, 0, None)
+
+    def _start_owner(self, tx: Tx, row: TokenRow, caller: Caller | None) -> str | None:
+        if self.start is None:
+            return None
+        start = replace(self.start, repeated=True) if self.repeated else self.start
+        run = existing(tx, start.apply(tx, caller))
+        if run.ended_at is not None:  # its key, or an earlier attempt, led to a run that is over
+            return None
+        row.reserved_for = run.id
+        run.set_extras(reserved=[*run.extras().reserved, row.token])
+        return run.id
+
+    def _event(self, tx: Tx, hook_id: str) -> HookReceived:
+        made_at = min(self.made_at, tx.now)
+        return HookReceived(
+            0,
+            made_at,
+            hook_id,
+            self.token,
+            self.resume_id,
+            self.payload,
+            asks=self.asks,
+            trace=self.trace,
+        )
 
 
 def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo | None:
-    """None if the token was first claimed after `row` was looked for: no row, so no lock."""
+    """The hook that accepted an earlier send of the same id.
+
+    None if another writer made the token's row after this transaction looked for it. There was
+    then no row to lock, and adding one will reveal the race.
+    """
     if row is not None and row.hook_id == resume.hook_id:
         return row.info()
     past = tx.get(PastHookRow, (resume.token, resume.hook_id))
@@ -68,67 +185,43 @@ def _hook_that_got(tx: Tx, resume: ResumeRow, row: TokenRow | None) -> HookInfo 
     return HookInfo(past.token, past.hook_id, past.run_id, past.created_at, past.metadata)
 
 
-def _accept(tx: Tx, row: TokenRow, send: Send) -> HookInfo:
-    (run,) = tx.get_all(RunRow, [row.run_id])
-    hook, run_key = row.info(), (run.id, send.resume_id)
-    if may_be_known(send) and tx.get(RunResumeRow, run_key):
-        raise HookResumeConflictError(send.resume_id, "another token of the same run")
-    if row.shape != send.shape and (shape := tx.get(ShapeRow, row.shape)):
-        fitting.check_stored(send.payload, shape.json_schema)
-    waiting = run.mail_end - run.mail_taken + 1
-    waiting_bytes = run.mail_bytes + len(send.payload)
-    limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)
-    limits.check_log_length(run.length + waiting)
-    resume = ResumeRow(send.token, send.resume_id, send.digest, run.id, hook.hook_id)
-    tx.add((send.token, send.resume_id), resume)
-    tx.add(run_key, RunResumeRow(run.id, send.resume_id, send.token))
-    inbox.put(tx, run, _event(tx, send, hook.hook_id))
-    return hook
+class ExpireHeld(Request[None]):
+    """Drops those of these posted payloads whose time is up."""
+
+    token: str
+    seqs: list[int]
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(TokenRow, self.token)
+        for seq in self.seqs:
+            rows.want(HeldRow, (self.token, seq))
+
+    def apply(self, tx: Tx) -> None:
+        row = tx.get(TokenRow, self.token)
+        if row is None:
+            return
+        gone = set()
+        for held in tx.get_all(HeldRow, [(row.token, seq) for seq in self.seqs]):
+            if held.expires_at <= tx.now:
+                claims.expire(tx, row, held, decode_received(held.event))
+                gone.add(held.seq)
+        while row.held_first in gone:
+            row.held_first += 1
+        if row.held_bytes == 0:
+            row.held_first = row.held_end
+            if row.hook_id is None and row.reserved_for is None:
+                tx.delete(TokenRow, row.token)
 
 
-def _event(tx: Tx, send: Send, hook_id: str) -> HookReceived:
-    made_at = min(send.made_at, tx.now)
-    return HookReceived(
-        0, made_at, hook_id, send.token, send.resume_id, send.payload, send.asks, None, send.trace
-    )
+class SaveShape(Request[None]):
+    """Stores a payload class's schema, for senders that do not have the class."""
 
+    id: str
+    json_schema: str
 
-def _start_owner(tx: Tx, row: TokenRow, send: Send, sender: RunRow | None) -> str | None:
-    if send.start is None:
-        return None
-    start = replace(send.start, repeated=True) if send.repeated else send.start
-    (run,) = tx.get_all(RunRow, [runs.start(tx, start, sender)])
-    if run.ended_at is not None:  # its key, or an earlier attempt, led to a run that is over
-        return None
-    row.reserved_for = run.id
-    run.set_extras(reserved=[*run.extras().reserved, row.token])
-    return run.id
+    def needs(self, rows: Loaded) -> None:
+        rows.want(ShapeRow, self.id)
 
-
-def hold(tx: Tx, row: TokenRow, event: HookReceived, expires_at: int) -> None:
-    data = pack(event)
-    tx.add((row.token, row.held_end), HeldRow(row.token, row.held_end, tx.now, expires_at, data))
-    row.held_end += 1
-    row.held_bytes += len(data)
-
-
-def expire_held(tx: Tx, request: ExpireHeld) -> None:
-    row = tx.get(TokenRow, request.token)
-    if row is None:
-        return
-    gone = set()
-    for held in tx.get_all(HeldRow, [(row.token, seq) for seq in request.seqs]):
-        if held.expires_at <= tx.now:
-            claims.expire(tx, row, held, decode_received(held.event))
-            gone.add(held.seq)
-    while row.held_first in gone:
-        row.held_first += 1
-    if row.held_bytes == 0:
-        row.held_first = row.held_end
-        if row.hook_id is None and row.reserved_for is None:
-            tx.delete(TokenRow, row.token)
-
-
-def save_shape(tx: Tx, request: SaveShape) -> None:
-    if tx.get(ShapeRow, request.id) is None:
-        tx.add(request.id, ShapeRow(request.id, request.json_schema))
+    def apply(self, tx: Tx) -> None:
+        if tx.get(ShapeRow, self.id) is None:
+            tx.add(self.id, ShapeRow(self.id, self.json_schema))

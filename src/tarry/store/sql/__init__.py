@@ -1,4 +1,9 @@
-"""The SQL in this folder, in each store's dialect."""
+"""The SQL in this folder, in each store's dialect and for each format.
+
+From format 2 on, a table's real name ends in its format, as in `runs_v2`, and each migration
+renames them all. A process of an older release that is still open then finds none of its tables,
+so it fails at its next call and writes nothing. The SQL here leaves that ending out.
+"""
 
 import re
 from functools import cache
@@ -6,6 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from tarry.errors import StoreError
+from tarry.model.events import FORMAT
 
 Dialect = Literal["sqlite", "postgres"]
 _FOLDER = Path(__file__).parent
@@ -20,22 +26,27 @@ class Query(NamedTuple):
     parameters: list[str]
 
 
-def _in_dialect(text: str, dialect: Dialect) -> str:
+def table_name(table: str, format: int = FORMAT) -> str:
+    return table if format == 1 else f"{table}_v{format}"
+
+
+def in_dialect(text: str, dialect: Dialect, format: int = FORMAT) -> str:
     text = re.sub(r"^\s*--.*\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"(?<=\btarry\.)\w+", lambda table: table_name(table[0], format), text)
     for portable, own in _SPELLINGS[dialect].items():
         text = text.replace(portable, own)
     return text
 
 
 @cache
-def queries(dialect: Dialect) -> dict[str, Query]:
+def queries(dialect: Dialect, format: int = FORMAT) -> dict[str, Query]:
     found = {}
     for path in sorted(_FOLDER.glob("*.sql")):
         for section in path.read_text("utf-8").split("-- name: ")[1:]:
             title, _, text = section.partition("\n")
             name, _, only = title.partition(".")
             if only in ("", dialect):
-                found[name] = _number_parameters(_in_dialect(text, dialect), dialect)
+                found[name] = _number_parameters(in_dialect(text, dialect, format), dialect)
     return found
 
 
@@ -46,16 +57,24 @@ def _number_parameters(text: str, dialect: Dialect) -> Query:
     return Query(pattern.sub(lambda m: f"{mark}{names.index(m[1]) + 1}", text).strip(), names)
 
 
-def migrations(dialect: Dialect) -> list[list[str]]:
-    """The statements that lead to each version of the schema, from version 1."""
-    paths = sorted(_FOLDER.glob("migrations/*.sql"))
-    scripts = [_in_dialect(path.read_text("utf-8"), dialect) for path in paths]
-    return [[each for each in script.split(";") if each.strip()] for script in scripts]
+def migration(dialect: Dialect, since: int, upto: int = FORMAT) -> list[str]:
+    """The statements that bring a store from one format to another. A blank one has format 0."""
+    statements: list[str] = []
+    tables: list[str] = []
+    for format, path in enumerate(sorted(_FOLDER.glob("migrations/*.sql"))[:upto], 1):
+        script = path.read_text("utf-8")
+        if format > since:
+            for table in tables:
+                old = in_dialect(f"tarry.{table}", dialect, format - 1)
+                statements.append(f"ALTER TABLE {old} RENAME TO {table_name(table, format)}")
+            statements += filter(str.strip, in_dialect(script, dialect, format).split(";"))
+        tables += re.findall(r"CREATE TABLE tarry\.(\w+)", script)
+    return statements
 
 
-def check_version(name: str, version: int, known: int) -> None:
-    if version > known:
+def check_not_newer(name: str, format: int) -> None:
+    if format > FORMAT:
         raise StoreError(
-            f"{name} has format {version}, from a newer release of tarry; "
-            f"this release reads up to format {known}. Upgrade tarry."
+            f"{name} has format {format}, from a newer release of tarry; "
+            f"this release reads up to format {FORMAT}. Upgrade tarry."
         )

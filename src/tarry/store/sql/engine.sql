@@ -30,11 +30,17 @@ SELECT count(*) FROM (
 -- name: alerted
 SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
 
+-- name: owned
+SELECT id FROM tarry.runs WHERE owner = :worker;
+
 -- name: expired_held
 SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at LIMIT :limit;
 
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;
+
+-- name: leased_workers
+SELECT id, host, pid FROM tarry.workers WHERE lease_until > :now ORDER BY started_at, id;
 
 -- name: run
 SELECT * FROM tarry.runs WHERE id = :run_id;

@@ -54,7 +54,7 @@ SELECT
 SELECT count(*) FROM (SELECT 1 FROM tarry.runs WHERE owner = :worker LIMIT :limit) AS sample;
 
 -- name: oldest_runs
-SELECT created_at, id, ended_at, length FROM tarry.runs
+SELECT created_at, id, ended_at, length, status FROM tarry.runs
 WHERE status = :status AND workflow = :workflow AND created_at <= :before
   AND created_at >= :after AND (created_at > :after OR id > :after_id)
 ORDER BY created_at, id LIMIT :limit;

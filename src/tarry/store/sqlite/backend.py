@@ -1,19 +1,26 @@
 """The SQLite backend: one connection that writes and one that reads, each on its own thread."""
 
 import asyncio
-from collections.abc import Callable
+import sqlite3
+from collections.abc import Callable, Container
+from contextvars import Context
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
-from tarry.store.backend import Doorbell
+from tarry.model.events import FORMAT
+from tarry.store.backend import LiveWorker, NoRoomError, RefusedError
+from tarry.store.rows import Values
 from tarry.store.sqlite import statements
 from tarry.store.sqlite.doorbell import FifoDoorbell
 from tarry.store.sqlite.file import SqliteFile
 from tarry.store.sqlite.thread import SqliteThread
-from tarry.store.tx.snapshot import Values
 from tarry.store.tx.transaction import Outcome, Transaction
+from tarry.store.waking.doorbell import Doorbell
+
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
 class Sqlite:
@@ -21,28 +28,54 @@ class Sqlite:
         self.name = str(path)
         self.clock = Clock()
         self.doorbell: Doorbell = FifoDoorbell(path)
-        self._writer = SqliteThread(SqliteFile(path))
+        self.format = FORMAT
+        self._writer, self._reader = SqliteThread(path), SqliteThread(path)
         self._cached = statements.RowCache()
-        self._reader = SqliteThread(SqliteFile(path))
+        self._committing: asyncio.Task[Outcome | StoreError] | None = None
+        self._context = Context()
 
     def another(self) -> "Sqlite":
         return Sqlite(Path(self.name))
 
     async def open(self, *, create: bool) -> None:
-        await self._writer.call(lambda file: file.prepare(create=create))
+        await self._writer.start()
+        self.format = await self._writer.call(lambda file: file.prepare(create=create))
+        await self._reader.start()
+
+    async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
+        live = await self._writer.call(lambda file: file.migrate(dead, self.clock.now()))
+        if not live:
+            self.format = FORMAT
+        return live
 
     def transact(self, work: Transaction, done: Callable[[Outcome | StoreError], None]) -> None:
-        def commit(file: SqliteFile) -> Outcome:
-            connection = file.connection()
-            with file.write_lock:
-                return statements.transact(connection, work, self.clock.now, self._cached)
+        def finished(task: asyncio.Task[Outcome | StoreError]) -> None:
+            self._committing = None
+            done(StoreError("The event loop is stopping.") if task.cancelled() else task.result())
 
-        self._writer.post(commit, done)
+        committing = self._writer.attempt(partial(self._commit, work))
+        self._committing = asyncio.get_running_loop().create_task(committing)
+        self._committing.add_done_callback(finished, context=self._context)
+
+    def _commit(self, work: Transaction, file: SqliteFile) -> Outcome:
+        connection = file.connection()
+        with file.write_lock:
+            try:
+                return statements.transact(connection, work, self.clock.now, self._cached)
+            except sqlite3.OperationalError as error:
+                problem = f"The store {self.name} failed: {error}"
+                if error.sqlite_errorcode in _NO_ROOM:
+                    raise NoRoomError(problem) from None
+                if error.sqlite_errorcode == sqlite3.SQLITE_ERROR:
+                    raise RefusedError(problem) from None
+                raise
+            except Exception as error:  # a constraint, or a value that SQLite cannot hold
+                raise RefusedError(f"The store {self.name} failed: {error!r}") from None
 
     async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]:
         return await self._reader.call(
-            lambda file: statements.read(file.connection(), query, parameters)
+            lambda file: statements.read(file.connection(), query, parameters, self.format)
         )
 
     async def close(self) -> None:
-        await asyncio.shield(asyncio.gather(self._reader.finish(), self._writer.finish()))
+        await asyncio.shield(asyncio.gather(self._reader.close(), self._writer.close()))

@@ -14,9 +14,9 @@ from pathlib import Path
 from weakref import WeakSet
 
 from tarry.errors import StoreError
-from tarry.store.backend import Ring, from_message, to_messages
+from tarry.store.waking.notices import Notice, from_lines, to_messages
 
-_ARRIVED = "arrived"
+_ARRIVED = "arrived "  # and the id of the process
 
 
 class FifoDoorbell:
@@ -30,8 +30,8 @@ class FifoDoorbell:
         self._shuffle = random.Random().shuffle
         self._partial = b""
 
-    async def open(self, own_id: str, heard: Callable[[str, str], None]) -> None:
-        self._own_id, self._heard = own_id, heard
+    async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None:
+        self._own_id, self._on_notice = own_id, on_notice
         try:
             self._folder.mkdir(0o700, exist_ok=True)
             # It gets its real name only once it has a reader, or it would pass for a dead one's.
@@ -46,7 +46,7 @@ class FifoDoorbell:
         for name in os.listdir(self._folder):
             if name != own_id and not name.startswith("."):
                 self._connect(name)
-        self.ring([(_ARRIVED, own_id)])
+        self._write([f"{_ARRIVED}{own_id}\n".encode()])
 
     def _connect(self, name: str) -> bool:
         """False if that process is gone."""
@@ -66,17 +66,19 @@ class FifoDoorbell:
             return
         with suppress(BlockingIOError):
             whole, _, self._partial = (self._partial + os.read(self._own, 2**16)).rpartition(b"\n")
-            for channel, detail in from_message(whole.decode(errors="replace")):
-                if channel != _ARRIVED:
-                    self._heard(channel, detail)
-                elif detail.isalnum():
-                    self._connect(detail)
+            lines = whole.decode(errors="replace").splitlines()
+            for line in lines:
+                if line.startswith(_ARRIVED) and (name := line.removeprefix(_ARRIVED)).isalnum():
+                    self._connect(name)
+            for notice in from_lines(lines):
+                self._on_notice(notice)
 
-    def ring(self, rings: list[Ring]) -> None:
+    def send(self, notices: list[Notice]) -> None:
         self._receive()  # a process may have arrived since the loop last read the pipe
-        if not self._others:
-            return
-        messages = to_messages(rings, select.PIPE_BUF)
+        if self._others:
+            self._write(to_messages(notices, select.PIPE_BUF))
+
+    def _write(self, messages: list[bytes]) -> None:
         names = list(self._others)
         self._shuffle(names)  # so that no worker always hears of new runs first
         for name in names:

@@ -1,15 +1,17 @@
-"""Creating, checking, migrating and locking the SQLite file."""
+"""A connection to the SQLite file: opening, checking, creating, migrating and closing it."""
 
-import fcntl
 import os
 import sqlite3
-import time
+from collections.abc import Container
 from contextlib import closing, suppress
 from pathlib import Path
 
 from tarry.errors import StoreError
+from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
+from tarry.store.backend import PATIENCE_SECONDS, LiveWorker, UnavailableError
+from tarry.store.sqlite import statements
+from tarry.store.sqlite.lock import WriteLock
 
 APPLICATION_ID = int.from_bytes(b"tary")
 _SETTINGS = """
@@ -22,44 +24,9 @@ _SETTINGS = """
 """
 
 
-class WriteLock:
-    """Held around every write, checkpoint and close.
-
-    Before SQLite 3.51.3, a commit that races another connection's checkpoint can be lost.
-    """
-
-    def __init__(self, database: Path) -> None:
-        self.path = database.with_name(f"{database.name}-lock")
-        self._descriptor: int | None = None
-
-    def __enter__(self) -> None:
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
-        waited = 0.0
-        while True:
-            try:
-                return fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:  # flock has no time limit, and the holder may be paused
-                if waited > PATIENCE_SECONDS:
-                    raise UnavailableError(
-                        f"The store is locked: another process has held {self.path} "
-                        f"for {PATIENCE_SECONDS:g} s."
-                    ) from None
-            began = time.monotonic()
-            time.sleep(min(0.00002 + waited / 20, 0.002))
-            waited += time.monotonic() - began
-
-    def __exit__(self, *error: object) -> None:
-        if self._descriptor is not None:
-            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
-
 class SqliteFile:
+    """Its connection opens when it is used, and again after it has been closed."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.write_lock = WriteLock(path)
@@ -90,7 +57,8 @@ class SqliteFile:
             self._connection = None
         self.write_lock.close()
 
-    def prepare(self, *, create: bool) -> None:
+    def prepare(self, *, create: bool) -> int:
+        """Opens the store, or creates it, and returns its format."""
         path = self.path
         if not path.parent.is_dir():
             raise StoreError(f"The folder {path.parent}, for the store, does not exist.")
@@ -99,25 +67,34 @@ class SqliteFile:
         size = path.stat().st_size if path.exists() else 0
         if not size and not create:
             raise StoreError(f"There is no store at {path}.")
-        steps = sql.migrations("sqlite")
         if size and not self.write_lock.path.exists():  # leave nothing beside a stranger's file
             # A writer would fold their log into the file, and a reader leaves one where none was.
             mode = "ro" if path.with_name(f"{path.name}-wal").exists() else "rw"
-            with closing(self._connect(mode)) as connection:
-                self._version(connection, len(steps), size)
+            with closing(self._connect(mode)) as visitor:
+                self._format(visitor, size)
         with self.write_lock:
             # Made here, once: closing any other descriptor of the file drops SQLite's locks.
             with suppress(FileExistsError):
                 os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-            self._connection = self._connect()
-            version = self._version(self._connection, len(steps), size)
-            self._connection.executescript(_SETTINGS)
-            if self._connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
-                raise StoreError(f"{path} cannot use a write-ahead log here. Use PostgreSQL.")
-            if version < len(steps):
-                self._migrate(self._connection, steps, version)
+            connection = self._connection = self._connect()
+            format = self._format(connection, size)
+            connection.executescript(_SETTINGS)
+            if 0 < format < FORMAT:
+                return format  # as it is, in case it is only to be read
+            self._make_current(format)
+            return FORMAT
 
-    def _version(self, connection: sqlite3.Connection, known: int, size: int) -> int:
+    def migrate(self, dead: Container[str], now: int) -> list[LiveWorker]:
+        connection = self.connection()
+        with self.write_lock:  # an older worker needs it too, to join or to renew its lease
+            if (format := self._format(connection, 0)) < FORMAT:
+                leased = statements.read(connection, "leased_workers", {"now": now}, format)
+                if live := [LiveWorker(*each) for each in leased if each[0] not in dead]:
+                    return live
+            self._make_current(format)
+        return []
+
+    def _format(self, connection: sqlite3.Connection, size: int) -> int:
         stranger = StoreError(f"{self.path} is not a tarry store, and was left as it is.")
         try:
             application, version, pages, objects = connection.execute(
@@ -129,17 +106,22 @@ class SqliteFile:
         except sqlite3.DatabaseError:
             raise stranger from None
         if application == APPLICATION_ID:
-            sql.check_version(str(self.path), version, known)
+            sql.check_not_newer(str(self.path), version)
             return int(version)
         if application or version or objects or (size and not pages):
             raise stranger
         return 0
 
-    @staticmethod
-    def _migrate(connection: sqlite3.Connection, steps: list[list[str]], version: int) -> None:
-        statements = [statement for step in steps[version:] for statement in step]
-        statements += [
-            f"PRAGMA application_id = {APPLICATION_ID}",
-            f"PRAGMA user_version = {len(steps)}",
-        ]
-        connection.executescript(f"BEGIN IMMEDIATE; {';'.join(statements)}; COMMIT")
+    def _make_current(self, format: int) -> None:
+        connection = self.connection()
+        if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+            raise StoreError(f"{self.path} cannot use a write-ahead log here. Use PostgreSQL.")
+        if format == FORMAT:
+            return
+        marks = [f"PRAGMA application_id = {APPLICATION_ID}", f"PRAGMA user_version = {FORMAT}"]
+        script = ";".join(sql.migration("sqlite", format) + marks)
+        try:
+            connection.executescript(f"BEGIN IMMEDIATE; {script}; COMMIT")
+        except sqlite3.Error as error:
+            connection.rollback()
+            raise StoreError(f"{self.path} could not be migrated: {error}") from None

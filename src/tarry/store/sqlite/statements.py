@@ -8,21 +8,23 @@ from operator import iadd
 from typing import Any, get_type_hints
 
 from tarry.model import bounds
+from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.rows import Row, RunRow, TokenRow, WorkerRow
-from tarry.store.tx.snapshot import Known, Values
-from tarry.store.tx.transaction import Load, Outcome, Transaction
+from tarry.store.rows import Row, RunRow, TokenRow, Values, WorkerRow
+from tarry.store.tx.loaded import Known
+from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.transaction import Outcome, Transaction
 
 
 class RowCache:
-    """The hot rows as this connection last left them, good until another connection commits."""
+    """The hot rows as one connection last left them, good until another connection commits."""
 
     def __init__(self) -> None:
         self._known: Known = {RunRow: {}, TokenRow: {}, WorkerRow: {}}
-        self._as_of: tuple[sqlite3.Connection, int] | None = None
+        self._as_of: object = None
 
     def current(self, connection: sqlite3.Connection) -> Known:
-        as_of = connection, connection.execute("PRAGMA data_version").fetchone()[0]
+        as_of = connection, connection.execute("PRAGMA data_version").fetchone()
         for rows in self._known.values():
             if as_of != self._as_of or len(rows) > bounds.CACHED_ROWS:
                 rows.clear()
@@ -37,46 +39,57 @@ def transact(
     connection: sqlite3.Connection,
     work: Transaction,
     now: Callable[[], int],
-    cached: RowCache | None = None,
+    cached: RowCache,
 ) -> Outcome:
     execute = connection.execute
     execute("BEGIN IMMEDIATE")
     try:
-        attempt = work.attempt(cached.current(connection) if cached else {})
+        attempt = work.attempt(cached.current(connection))
         try:
-            load = next(attempt)
+            asked = next(attempt)
             while True:
-                load = attempt.send(_load(connection, load, now))
+                if isinstance(asked, Load):
+                    asked = attempt.send(_load(connection, asked, now))
+                else:
+                    _write(connection, asked)
+                    asked = next(attempt)
         except StopIteration as finished:
             outcome: Outcome = finished.value
-        for write in outcome.writes:
-            for count, values in _in_groups(write.rows):
-                execute(_statement(write.verb, write.table, write.columns, count), values)
         execute("COMMIT")
     except BaseException:
-        if cached:
-            cached.forget()
+        cached.forget()
         connection.rollback()
         raise
     return outcome
 
 
-def read(connection: sqlite3.Connection, query: str, parameters: dict[str, Any]) -> list[Values]:
-    text, names = sql.queries("sqlite")[query]
+def read(
+    connection: sqlite3.Connection, query: str, parameters: dict[str, Any], format: int = FORMAT
+) -> list[Values]:
+    text, names = sql.queries("sqlite", format)[query]
     return connection.execute(text, [parameters[name] for name in names]).fetchall()
 
 
 def _load(connection: sqlite3.Connection, load: Load, now: Callable[[], int]) -> list[Values]:
-    table, column, keys, _ = load
-    if column == "due":
+    table, column, keys = load.table, load.column, load.keys
+    if column == DUE:
         ((workflows, limit),) = keys
         due = {"workflows": json.dumps(workflows), "limit": limit, "now": now()}
         return read(connection, "due", due)
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
+    verb, more = (
+        ("select", ()) if load.at_most_bytes is None else ("measure", (load.at_most_bytes,))
+    )
     rows: list[Values] = []
     for count, values in _in_groups(keys if len(columns) > 1 else [(key,) for key in keys]):
-        rows += connection.execute(_statement("select", table, columns, count), values)
+        rows += connection.execute(_statement(verb, table, columns, count), (*more, *values))
     return rows
+
+
+def _write(connection: sqlite3.Connection, writes: list[Write]) -> None:
+    for write in writes:
+        for count, values in _in_groups(write.rows):
+            connection.execute(_statement(write.verb, write.table, write.columns, count), values)
 
 
 def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
@@ -97,18 +110,23 @@ def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
 
 @cache
 def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int) -> str:
-    name = table.table
+    name = sql.table_name(table.table)
     values = "VALUES " + ",".join([f"({','.join('?' * len(columns))})"] * count)
     # OR ROLLBACK spares SQLite a journal for undoing just the one statement.
     if verb == "insert":
         return f"INSERT OR ROLLBACK INTO {name} {values}"
-    source = "?{}" if count == 1 else "v.column{}"
-    pairs = [f"{column} = {source.format(place)}" for place, column in enumerate(columns, 1)]
+    # To measure, the first parameter is the most bytes to return.
+    source, first = ("?{}", 1 + (verb == "measure")) if count == 1 else ("v.column{}", 1)
+    pairs = [f"{column} = {source.format(place)}" for place, column in enumerate(columns, first)]
     width = table.key_width if verb == "update" else len(columns)
     match = " AND ".join(f"{name}.{pair}" for pair in pairs[:width])
     joined = name if count == 1 else f"({values}) AS v CROSS JOIN {name}"
     if verb == "select":
         return f"SELECT {name}.* FROM {joined} WHERE {match}"
+    if verb == "measure":
+        *others, last = table.__struct_fields__
+        measured = f"CASE WHEN length({last}) <= ?1 THEN {last} END, length({last})"
+        return f"SELECT {', '.join(others)}, {measured} FROM {joined} WHERE {match}"
     if verb == "update":
         given = "" if count == 1 else f"FROM ({values}) AS v"
         return f"UPDATE OR ROLLBACK {name} SET {', '.join(pairs[width:])} {given} WHERE {match}"

@@ -1,14 +1,11 @@
-"""Runs whole functions on an aiosqlite thread. Only this module reaches into aiosqlite."""
+"""Runs whole functions on an aiosqlite connection's thread, so that a transaction is one hop."""
 
-import asyncio
 import os
 import sqlite3
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Context
-from functools import partial
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 import aiosqlite
@@ -16,58 +13,73 @@ import aiosqlite
 from tarry.errors import StoreError
 from tarry.store.backend import UnavailableError
 from tarry.store.sqlite.file import SqliteFile
-from tarry.store.store import resolve
 
 T = TypeVar("T")
 
 
-class SqliteThread(aiosqlite.Connection):
-    """A transaction is one hop here. aiosqlite's debug log sees no parameter and no result."""
+class _JobRunner(sqlite3.Connection):
+    """The connection that aiosqlite holds, and whose methods it calls on its thread.
 
-    def __init__(self, file: SqliteFile) -> None:
-        super().__init__(file.connection, 1)
-        self.file = file
+    It is to no file, as the real connection must be closed around every fork.
+    """
+
+    def executemany(self, unused: str, job: Any, /) -> Any:
+        job()
+
+
+class SqliteThread:
+    def __init__(self, path: Path) -> None:
+        self.file = SqliteFile(path)
         self.in_use = threading.Lock()
-        self._thread.daemon = True  # a client that is never closed must not hang the exit
-        self._thread.name = "tarry-sqlite"
-        self._context = Context()
-        self._started = False
-        _THREADS.add(self)
+        self._runner: aiosqlite.Connection | None = None
+        with _forking:
+            _THREADS.add(self)
 
-    def post(self, job: Callable[[SqliteFile], T], done: Callable[[T | StoreError], None]) -> None:
-        loop = asyncio.get_running_loop()
+    async def start(self) -> None:
+        made: list[aiosqlite.Connection] = []
+        # aiosqlite's thread is a daemon if the thread that makes it is one, and a client that is
+        # never closed must not hang the exit.
+        maker = threading.Thread(
+            target=lambda: made.append(aiosqlite.connect(":memory:", factory=_JobRunner)),
+            daemon=True,
+        )
+        maker.start()
+        maker.join()
+        self._runner = await made[0]
 
-        def run() -> None:
-            result: T | StoreError
-            try:
-                with self.in_use:
-                    result = job(self.file)
-            except StoreError as error:
-                result = error
-            except (sqlite3.OperationalError, OSError) as error:
-                result = UnavailableError(f"The store {self.file.path} failed: {error}")
-            except Exception as error:
-                result = StoreError(f"The store {self.file.path} failed: {error!r}")
-            with suppress(RuntimeError):  # the loop is gone
-                loop.call_soon_threadsafe(done, result, context=self._context)
+    async def attempt(self, function: Callable[[SqliteFile], T]) -> T | StoreError:
+        """aiosqlite gets a closure, so its debug log sees no parameter and no result."""
+        result: T | StoreError = StoreError("The client is closed.")
 
-        if not self._started:
-            self._started = True
-            self._thread.start()
-        self._tx.put_nowait((None, run))
+        def job() -> None:
+            nonlocal result
+            result = self._run(function)
 
-    async def call(self, job: Callable[[SqliteFile], T]) -> T:
-        answered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self.post(job, partial(resolve, answered))
-        if isinstance(result := await answered, StoreError):
+        if self._runner is not None:
+            await self._runner.executemany("", cast(Any, job))
+        return result
+
+    def _run(self, function: Callable[[SqliteFile], T]) -> T | StoreError:
+        try:
+            with self.in_use:
+                return function(self.file)
+        except StoreError as error:
+            return error
+        except (sqlite3.OperationalError, OSError) as error:
+            return UnavailableError(f"The store {self.file.path} failed: {error}")
+        except Exception as error:
+            return StoreError(f"The store {self.file.path} failed: {error!r}")
+
+    async def call(self, function: Callable[[SqliteFile], T]) -> T:
+        if isinstance(result := await self.attempt(function), StoreError):
             raise result
-        return result  # type: ignore[no-any-return]
+        return result
 
-    async def finish(self) -> None:
-        if self._started:
-            await self.call(SqliteFile.close)
-            if stopped := self.stop():
-                await stopped
+    async def close(self) -> None:
+        await self.attempt(SqliteFile.close)
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await runner.close()
 
 
 # SQLite keeps its table of locks in memory. A child that inherited an open connection would

@@ -1,81 +1,97 @@
 """A batch of requests as one transaction, with the I/O left to whoever drives it."""
 
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from msgspec import Struct
 
 from tarry.errors import StoreError, TarryError
-from tarry.model.commands import Request
-from tarry.store.rows import UNLOCKED, Row
-from tarry.store.rules import RULES
-from tarry.store.rules.prefetch import prefetch
-from tarry.store.tx.snapshot import Known, Loaded, Lookup, Missing, Tx, Values, Write
-
-
-class Load(NamedTuple):
-    table: type[Row]
-    column: str | None
-    keys: list[Any]
-    in_order: bool  # if not, waiting for these locks could deadlock
+from tarry.store.rows import UNLOCKED
+from tarry.store.tx.bulk import Bulk, Exchange
+from tarry.store.tx.loaded import Known, Loaded, Lookup
+from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
 
 
 class Outcome(Struct):
     answers: list[Any]  # an exception is the answer of a request that was refused
+    notices_upto: list[int]  # for each answer, how many of the notices came before it
     writes: list[Write]
     tx: Tx
 
 
 class Transaction:
+    """Loads what its requests need, runs their rules until none misses a row, and writes."""
+
     def __init__(
         self, requests: list[Request[Any]], now: Callable[[], int], last_created: int
     ) -> None:
+        self.requests = requests
+        self.passes = 0
         self._last_created = last_created
-        self._requests = requests
         self._now = now
         self._locks: dict[Lookup, dict[Any, None]] = {}
 
-    def attempt(self, known: Known) -> Generator[Load, list[Values], Outcome]:
-        """Yields what to load, besides the rows `known` to be current, which it keeps so.
+    def attempt(self, known: Known) -> Exchange[Outcome]:
+        """Yields what to load and to write. The rows `known` are current, and it keeps them so.
 
         Another attempt locks, in order, all that earlier ones needed.
         """
-        loaded = Loaded(known)
+        loaded, bulk = Loaded(known), Bulk()
         for lookup, wanted in self._locks.items():
             loaded.wanted[lookup].update(wanted)
-        locked = -1
-        unready = self._requests
+        locked_rank = -1
+        unready = self.requests
         broken: dict[int, Exception] = {}
         while True:
-            unready = [request for request in unready if not prefetch(loaded, request)]
-            if not loaded.wanted and (outcome := self._decide(loaded, broken)):
+            unready = [request for request in unready if _lacks_rows(request, loaded)]
+            if loaded.wanted:
+                locked_rank = yield from self._load_next(loaded, bulk, locked_rank)
+            elif outcome := self._pass(loaded, bulk, broken):
+                yield from bulk.write(outcome.writes)
                 return outcome
-            rank = min((table.lock_rank for table, _ in loaded.wanted), default=None)
-            for lookup in [each for each in loaded.wanted if each[0].lock_rank == rank]:
-                wanted = loaded.wanted.pop(lookup)
-                table, column = lookup
-                in_order = table.lock_rank > locked
-                if table.lock_rank != UNLOCKED:
-                    locked = max(locked, table.lock_rank)
-                    if column is None:
-                        self._locks.setdefault(lookup, {}).update(wanted)
-                # Each search for due runs is a query of its own.
-                for keys in [[key] for key in wanted] if column == "due" else [list(wanted)]:
-                    loaded.add(lookup, keys, (yield Load(table, column, keys, in_order)))
 
-    def _decide(self, loaded: Loaded, broken: dict[int, Exception]) -> Outcome | None:
-        tx = Tx(loaded, self._now(), self._last_created)
+    def _load_next(self, loaded: Loaded, bulk: Bulk, locked_rank: int) -> Exchange[int]:
+        """Loads the wanted rows that come first in the order of locks. Gives the highest held."""
+        rank = min(table.lock_rank for table, _ in loaded.wanted)
+        for lookup in [each for each in loaded.wanted if each[0].lock_rank == rank]:
+            (table, column), keys = lookup, list(loaded.wanted.pop(lookup))
+            in_order = rank > locked_rank
+            if rank != UNLOCKED:
+                locked_rank = max(locked_rank, rank)
+                if column is None:
+                    self._locks.setdefault(lookup, {}).update(dict.fromkeys(keys))
+            if column == DUE:
+                for search in keys:  # each is a query of its own
+                    loaded.add(lookup, [search], (yield Load(table, column, [search], in_order)))
+            elif table.holds_events and column is None:
+                loaded.add(lookup, keys, (yield from bulk.load(table, keys)))
+            else:
+                loaded.add(lookup, keys, (yield Load(table, column, keys, in_order)))
+        return locked_rank
+
+    def _pass(self, loaded: Loaded, bulk: Bulk, broken: dict[int, Exception]) -> Outcome | None:
+        """None if the pass does not count, as it missed rows or met a broken rule."""
+        self.passes += 1
+        tx = Tx(loaded, bulk, self._now(), self._last_created)
         answers: list[Any] = []
-        for place, request in enumerate(self._requests):
+        notices_upto = []
+        for place, request in enumerate(self.requests):
             try:
-                answers.append(broken.get(place) or RULES[type(request)](tx, request))
-            except Missing:
-                continue
-            except TarryError as refusal:  # a rule refuses before it changes anything
+                answers.append(broken[place] if place in broken else request.apply(tx))
+            except TarryError as refusal:
                 answers.append(refusal.with_traceback(None))
             except Exception as error:
                 if not loaded.wanted:  # it may have left changes half made: go again without it
                     broken[place] = StoreError(f"The store could not apply a request: {error!r}")
                     broken[place].__cause__ = error
                     return None
-        return None if loaded.wanted else Outcome(answers, tx.writes(), tx)
+            notices_upto.append(len(tx.notices))
+        return None if loaded.wanted else Outcome(answers, notices_upto, tx.writes(), tx)
+
+
+def _lacks_rows(request: Request[Any], loaded: Loaded) -> bool:
+    misses = loaded.misses
+    request.needs(loaded)
+    return loaded.misses != misses

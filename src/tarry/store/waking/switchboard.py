@@ -1,20 +1,24 @@
-"""Routes the doorbell's rings, from this process or another, to whoever listens."""
+"""Routes notices, from this process or another, to whoever listens."""
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from tarry.errors import StoreError
-from tarry.store.backend import Doorbell
+from tarry.store.waking.doorbell import Doorbell
+from tarry.store.waking.notices import Closed, Notice
 
-Listener = Callable[[str, Any], None]
+N = TypeVar("N", bound=Notice)
+Topic = tuple[type[Notice], str]  # a class of notice, and a key
 _POLLS_A_SECOND = 200  # by all who wait, together
 
 
 class Switchboard:
+    """One for each open store. Listeners are called on the store's loop, and must not raise."""
+
     def __init__(self, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
-        self._listeners: dict[str, dict[Listener, None]] = {}
+        self._listeners: dict[Topic, dict[Callable[[Any], None], None]] = {}
         self._polled: dict[Watch, None] = {}
         self._poll: asyncio.TimerHandle | None = None
         self.closed = False
@@ -23,25 +27,25 @@ class Switchboard:
     def poll_seconds(self) -> float:
         return max(self._doorbell.poll_seconds, len(self._listeners) / _POLLS_A_SECOND)
 
-    def listen(self, channel: str, listener: Listener) -> None:
-        self._listeners.setdefault(channel, {})[listener] = None
+    def listen(self, kind: type[N], key: str, listener: Callable[[N], None]) -> None:
+        self._listeners.setdefault((kind, key), {})[listener] = None
 
-    def unlisten(self, channel: str, listener: Listener) -> None:
-        listeners = self._listeners.get(channel, {})
+    def unlisten(self, kind: type[N], key: str, listener: Callable[[N], None]) -> None:
+        listeners = self._listeners.get((kind, key), {})
         listeners.pop(listener, None)
         if not listeners:
-            self._listeners.pop(channel, None)
+            self._listeners.pop((kind, key), None)
 
-    def notify(self, channel: str, detail: str, value: Any = None) -> None:
-        if channel in self._listeners:
-            for listener in list(self._listeners[channel]):
-                listener(detail, value)
+    def notify(self, notice: Notice) -> None:
+        if listeners := self._listeners.get((type(notice), notice.key)):
+            for listener in [*listeners]:
+                listener(notice)
 
-    def watch(self, *channels: str) -> "Watch":
-        return Watch(self, channels)
+    def watch(self, *topics: Topic) -> "Watch":
+        return Watch(self, topics)
 
     def poll_soon(self, watch: "Watch") -> None:
-        """One timer serves all who wait, as most are rung long before it fires."""
+        """One timer serves all who wait, as most get a notice long before it fires."""
         self._polled[watch] = None
         if self._poll is None:
             self._poll = asyncio.get_running_loop().call_later(self.poll_seconds, self._poll_all)
@@ -52,59 +56,67 @@ class Switchboard:
     def _poll_all(self) -> None:
         watches, self._polled, self._poll = self._polled, {}, None
         for watch in watches:
-            watch.hear()
+            watch.wake()
 
     def close(self) -> None:
         self.closed = True
         if self._poll is not None:
             self._poll.cancel()
-        for channel in list(self._listeners):
-            self.notify(channel, "")
+        self._poll_all()
+        self.notify(Closed())
 
 
 class Watch:
-    """Enter it, look at the store, then wait: a ring in between is not missed."""
+    """Enter it, look at the store, then wait: a notice in between is not missed."""
 
-    def __init__(self, switchboard: Switchboard, channels: tuple[str, ...]) -> None:
+    __slots__ = ("_first", "_is_woken", "_switchboard", "_topics", "_waiter")
+
+    def __init__(self, switchboard: Switchboard, topics: tuple[Topic, ...]) -> None:
         self._switchboard = switchboard
-        self._channels = channels
-        self._rung = False
+        self._topics = topics
+        self._is_woken = False
         self._waiter: asyncio.Future[None] | None = None
-        self.value: Any = None  # of the last ring from this process that had one
+        self._first: dict[type, Any] = {}
 
     def __enter__(self) -> Self:
-        for channel in self._channels:
-            self._switchboard.listen(channel, self.hear)
+        for kind, key in self._topics:
+            self._switchboard.listen(kind, key, self._on_notice)
         return self
 
     def __exit__(self, *error: object) -> None:
-        for channel in self._channels:
-            self._switchboard.unlisten(channel, self.hear)
+        for kind, key in self._topics:
+            self._switchboard.unlisten(kind, key, self._on_notice)
 
-    def also(self, *channels: str) -> None:
-        self._channels += channels
+    def also(self, *topics: Topic) -> None:
+        self._topics += topics
         self.__enter__()
 
-    def hear(self, detail: str = "", value: Any = None) -> None:
-        self._rung = True
-        if value is not None:
-            self.value = value
+    def first(self, kind: type[N]) -> N | None:
+        """The first notice of that class since the watch began."""
+        return self._first.get(kind)
+
+    def _on_notice(self, notice: Notice) -> None:
+        self._first.setdefault(type(notice), notice)
+        self.wake()
+
+    def wake(self) -> None:
+        self._is_woken = True
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
     async def wait(self, at_most: float | None = None) -> None:
-        """Until a ring, or until it is time to look again anyway."""
-        if not self._rung:
+        """Until a notice comes, or until it is time to look again anyway."""
+        if not self._is_woken and not self._switchboard.closed:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
             self._switchboard.poll_soon(self)
-            limit = None if at_most is None else loop.call_later(at_most, self.hear)
+            limit = None if at_most is None else loop.call_later(at_most, self.wake)
             try:
                 await self._waiter
             finally:
                 self._switchboard.stop_polling(self)
                 if limit is not None:
                     limit.cancel()
-        self._rung = False
+        self._is_woken = False
         if self._switchboard.closed:
             raise StoreError("The client is closed.")

@@ -1,0 +1,416 @@
+"""Carries out the actions that the cycle names."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from tarry import logs
+from tarry.actors.run import flushes, ports
+from tarry.actors.run.alarm import RunAlarm
+from tarry.actors.run.cycle import CYCLE, Action, Message, Phase
+from tarry.actors.run.inbox import Inbox
+from tarry.actors.token import TokenActors
+from tarry.codec import failures
+from tarry.errors import FatalError, ReplayDivergenceError
+from tarry.model import events
+from tarry.model.choices import NO_CHOICES
+from tarry.model.clock import SECOND
+from tarry.model.inbox import InboxPage
+from tarry.runtime.hooks import generate_token
+from tarry.runtime.machine import Machine, News, Output
+from tarry.runtime.specs import WorkflowSpec
+from tarry.store import reading
+from tarry.store.custody import Stale, Taken
+from tarry.store.rows import RunRow
+from tarry.store.rules.flush import Flush, Flushed
+from tarry.store.rules.ownership import HandOver, Release, Retake
+from tarry.store.store import pause_after
+from tarry.store.waking.notices import RunLeft
+
+Found = tuple[Message, Any] | None  # what an action tells its own actor next
+_HANGS_BEFORE_FAILING = 3
+_SET_ASIDE_FOR = 60 * SECOND
+_PERMIT_LOOK_AGAIN_IN = 10 * SECOND
+
+
+class RunActor:
+    """Owns one run while it is in a worker's memory, and alone fixes the order of its log.
+
+    It keeps the body alive between wakes, so an event costs the same at any length of log. A body
+    has no side effects, so it may run ahead of the store; steps start only after their commit.
+
+    Only its worker calls it. Whatever runs a body comes from a plain loop callback.
+    """
+
+    __slots__ = (
+        *("_alarm", "_applied", "_cancel", "_committed", "_conflicts", "_failed_drains"),
+        *("_failures", "_flush", "_home", "_hung", "_inbox", "_machine", "_outfit", "_output"),
+        *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble", "_watchdog"),
+        *("phase", "run_id"),
+    )
+
+    def __init__(
+        self,
+        run_id: str,
+        *,
+        tokens: TokenActors,
+        home: ports.Home,
+        make_steps: ports.StepsMaker,
+        outfit: ports.Outfit,
+        watchdog: ports.Watchdog,
+        trouble: ports.Trouble,
+    ) -> None:
+        self.run_id = run_id
+        self.phase = Phase.NEW
+        self._tokens, self._store = tokens, tokens.store
+        self._home, self._outfit, self._watchdog, self._trouble = home, outfit, watchdog, trouble
+        self._steps = make_steps(run_id, self.wake)
+        self._inbox = Inbox()
+        self._alarm = RunAlarm(self._store.clock)
+        # Set once the run is taken.
+        self._run: RunRow | None = None
+        self._spec: WorkflowSpec
+        self._committed: flushes.Committed
+        self._machine: Machine | None = None
+        self._output: Output  # the machine's latest
+        self._flush: Flush | None = None  # in the store now
+        self._task: asyncio.Task[Any] | None = None
+        # What it remembers across replays.
+        self._applied = 0
+        self._cancel: events.CancelRequested | None = None
+        self._conflicts: dict[str, events.HookConflict] = {}
+        self._failures = self._failed_drains = 0
+        self._hung = False
+
+    @property
+    def workflow(self) -> str | None:
+        return None if self._run is None else self._run.workflow
+
+    # Messages from the worker.
+
+    def begin(self, taken: Taken) -> None:
+        self._tell(Message.TAKEN, taken)
+
+    def wake(self) -> None:
+        if CYCLE[self.phase][Message.WAKE][0] is not self.phase:
+            self._tell(Message.WAKE)
+
+    def alert(self, page: InboxPage | None) -> None:
+        """The inbox has more. With None, the store must be asked."""
+        self._inbox.add(page)
+        self.wake()
+
+    def evict(self) -> None:
+        self._tell(Message.EVICT)
+
+    def dismiss(self) -> None:
+        self._tell(Message.DISMISS)
+
+    def blame_for_hang(self) -> None:
+        """From the watchdog's thread, which then interrupts the body."""
+        self._hung = True
+
+    # The cycle.
+
+    def _tell(self, message: Message, detail: Any = None) -> None:
+        outer = self._watchdog.watch(self)
+        try:
+            found: Found = message, detail
+            while found is not None:
+                self.phase, action = CYCLE[self.phase][found[0]]
+                try:
+                    found = _ACTIONS[action](self, found[1])
+                except BaseException as error:
+                    found = self._message_for(error), error
+        finally:
+            self._watchdog.watch(outer)
+
+    def _message_for(self, error: BaseException) -> Message:
+        if self._hung:
+            self._hung = False
+            return Message.HUNG
+        if isinstance(error, ReplayDivergenceError):
+            return Message.DIVERGED
+        if not isinstance(error, Exception):
+            self.dismiss()
+            raise error
+        logs.error("run_set_aside", error, run_id=self.run_id)
+        return Message.BROKE
+
+    def _answered(self, success: Message, answer: Any) -> None:
+        if isinstance(answer, Exception):
+            self._trouble.store_failed(answer)
+            return self._tell(Message.STORE_FAILED, answer)
+        if type(answer) is Stale:
+            self._note_stale(answer)
+            return self._tell(Message.STALE)
+        self._tell(success, answer)
+
+    def _note_stale(self, stale: Stale) -> None:
+        self._cancel = stale.cancel
+        if stale.went_back:
+            self._note_went_back()
+        elif self._flush is not None and stale.cancel is None and self._store.telemetry:
+            self._store.telemetry.fenced()
+
+    def _note_went_back(self) -> None:
+        self._applied, self._cancel = 0, None
+        self._trouble.store_went_back()
+
+    def _in_task(self, work: Coroutine[Any, Any, Any], success: Message) -> None:
+        def finished(task: asyncio.Task[Any]) -> None:
+            if not task.cancelled():
+                self._task = None
+                self._answered(success, task.exception() or task.result())
+
+        self._task = self._store.loop.create_task(work)
+        self._task.add_done_callback(finished)
+
+    # Taking and replaying.
+
+    def _retake(self, _: object) -> Found:
+        self._drop_machine()
+        self._flush = None
+        self._inbox.asking_the_store()
+        last_seen = None if self._run is None else self._committed.fence
+        request = Retake(self._store.id, self.run_id, last_seen)
+        self._store.submit(request, partial(self._answered, Message.TAKEN))
+        return None
+
+    def _load(self, taken: Taken) -> Found:
+        run, earlier = taken.run, self._run
+        if taken.went_back:
+            self._note_went_back()
+        if earlier is not None and earlier.log != run.log:
+            self._steps.abandon()
+            self._applied = 0
+        extras = None if run.packed_extras is None else run.extras()
+        self._run = run
+        self._committed = flushes.Committed(run, NO_CHOICES if extras is None else extras.choices())
+        self._inbox.start_over(taken.inbox)
+        spec = self._home.workflow_for(run.workflow, is_arriving=earlier is None)
+        if spec is None:
+            return Message.NOT_FOR_HERE, None
+        if extras is not None and extras.hangs >= _HANGS_BEFORE_FAILING:
+            error = FatalError(f"The workflow hung {extras.hangs} workers without suspending.")
+            return Message.CANNOT_GO_ON, events.failed(failures.capture(error))
+        self._spec = spec
+        return (Message.LOG_PAGE, taken.events) if taken.events else self._read_log(run, 0)
+
+    def _read_log(self, run: RunRow, first: int) -> Found:
+        self._in_task(reading.log_page(self._store, run, first), Message.LOG_PAGE)
+        return None
+
+    def _replay(self, page: list[events.AnyEvent]) -> Found:
+        run = self._run
+        assert run is not None
+        if self._machine is None:
+            assert isinstance(page[0], events.RunCreated)
+            self._machine = Machine(
+                self._spec,
+                run.id,
+                page[0],
+                make_token=partial(generate_token, run.secret),
+                stored=run.length,
+                applied=max(run.applied, self._applied),
+                choices=self._committed.choices,
+            )
+        output = self._advance(page)
+        if output.applied < run.length:
+            return self._read_log(run, output.applied)
+        self._steps.adopt(output)
+        self._steps.launch(output)
+        return Message.CAUGHT_UP, None
+
+    def _advance(self, given: list[events.AnyEvent] | News) -> Output:
+        assert self._machine is not None
+        self._output = self._machine.advance(given)
+        if self._hung:  # the body took the interruption for an error of its own
+            raise TimeoutError
+        return self._output
+
+    def _drop_machine(self) -> None:
+        if self._machine is not None:
+            machine, self._machine = self._machine, None
+            machine.drop()
+            self._hung = False  # if it hung as it unwound, it is gone now all the same
+
+    # Turns and flushes.
+
+    def _schedule_turn(self, _: object) -> Found:
+        self._home.working(self)
+        self._store.soon(self._tell, Message.DUE)
+        return None
+
+    def _turn(self, _: object) -> Found:
+        if self._machine is None:
+            return Message.NEEDS_REPLAY, None
+        inbox, steps, clock = self._inbox, self._steps, self._store.clock.now
+        output = self._advance(
+            News(
+                clock,
+                inbox.messages,
+                inbox.complete_at,
+                inbox.has_cancel,
+                steps.outcomes(),
+                self._cancel,
+            )
+        )
+        now, taken = clock(), inbox.take(output.messages_taken)
+        if self._store.telemetry is not None:
+            for message in taken:
+                self._store.telemetry.woke(now - message.accepted_at)
+        for conflict in output.conflicts:
+            self._conflicts[conflict.hook_id] = conflict
+        starts = steps.reserve(output, now)
+        flush = flushes.next_flush(
+            self._committed, output, inbox, taken=taken, step_starts=starts, now=now
+        )
+        return (Message.NOTHING_TO_WRITE, None) if flush is None else (Message.NEEDS_FLUSH, flush)
+
+    def _submit_flush(self, flush: Flush) -> Found:
+        if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):
+            logs.warn("hook_events_dropped", run_id=self.run_id, workflow=self.workflow)
+            flush = flushes.without_hook_events(flush)
+        if flush.commands:
+            self._outfit(flush, self._output.created.trace)
+        self._flush = flush
+        self._inbox.asking_the_store()
+        self._tokens.flush(flush, partial(self._answered, Message.COMMITTED))
+        return None
+
+    def _apply_answer(self, answer: Flushed) -> Found:
+        flush, self._flush, self._failures = self._flush, None, 0
+        assert flush is not None
+        if (telemetry := self._store.telemetry) is not None:
+            logged = flush.facts + answer.events + ([flush.closing.ending] if flush.closing else [])
+            telemetry.flushed(self.run_id, self._output.created, logged, self._store.clock.now())
+        self._committed.now_has(flush, answer)
+        self._steps.committed(self._output.outcomes_taken)
+        if flush.closing is not None:
+            for event in answer.events:
+                if type(event) is events.HookConflict:
+                    self._conflicts[event.hook_id] = event
+            return (Message.NEEDS_REPLAY if flush.closing.created else Message.ENDED), None
+        if not answer.are_whole:
+            return Message.NEEDS_REPLAY, None
+        if answer.inbox is not None:
+            self._inbox.add(answer.inbox)
+        # The turn comes after the steps' first moves, so that a quick one shares the next commit.
+        self._steps.launch(self._advance(answer.events))
+        return Message.CAUGHT_UP, None
+
+    def _rest(self, _: object) -> Found:
+        steps = self._steps
+        self._applied = self._output.applied
+        if self._inbox.messages and not steps.has_attempts:  # left for a step that has not started
+            return Message.WAKE, None
+        times = (self._output.next_deadline, steps.next_retry())
+        self._alarm.set(min((when for when in times if when is not None), default=None), self.wake)
+        if not self._home.keeps_bodies:
+            self._drop_machine()
+        if steps.has_attempts:
+            return None
+        self._report_conflicts()
+        if self._home.is_draining:
+            return Message.EVICT, None
+        if not steps.need_a_slot:
+            self._home.resting(self, waits_for_permit=steps.are_queued)
+        return None
+
+    def _report_conflicts(self) -> None:
+        """Only once the body has had its chance to ask about them, which makes them no warning."""
+        for hook_id, event in self._conflicts.items():
+            level = logging.INFO if hook_id in self._output.asked_about else logging.WARNING
+            logs.log_event(logs.get_logger(), self.run_id, self._spec.name, event, level)
+        self._conflicts.clear()
+
+    # When it cannot go on here.
+
+    def _back_off(self, _: object) -> Found:
+        self._drop_machine()
+        if self._flush is not None and flushes.is_final_drain(self._flush):
+            self._failed_drains += 1
+        self._flush = None
+        self._failures += 1
+        self._store.loop.call_later(pause_after(self._failures), self._tell, Message.DUE)
+        return None
+
+    def _hand_over(self, error: ReplayDivergenceError) -> Found:
+        async def offer() -> Any:
+            rows = await reading.workers(self._store)
+            able = [row.id for row in rows if self.workflow in row.workflow_names()]
+            # True, Stale, or else the ending that is left.
+            return await self._store.call(HandOver(self._committed.fence, able)) or ending
+
+        self._drop_machine()
+        ending = events.failed(failures.capture(error.with_traceback(None)), "REPLAY_DIVERGENCE")
+        self._in_task(offer(), Message.COMMITTED)
+        return None
+
+    def _read_hand_over(self, answer: bool | events.RunFailed) -> Found:
+        if answer is not True:
+            return Message.CANNOT_GO_ON, answer
+        logs.warn("run_handed_over", run_id=self.run_id, cause="it diverges on this worker")
+        return Message.ENDED, None
+
+    def _fail(self, ending: events.RunFailed) -> Found:
+        flush = flushes.failure(self._committed.fence, ending)
+        self._tokens.flush(flush, partial(self._answered, Message.COMMITTED))
+        return None
+
+    def _release(self, _: object) -> Found:
+        wake_at = self._alarm.at
+        if self._steps.are_queued:
+            pause = 0 if self._home.is_draining else _PERMIT_LOOK_AGAIN_IN
+            look_at = self._store.clock.now() + pause
+            wake_at = look_at if wake_at is None else min(look_at, wake_at)
+        return self._release_until(wake_at)
+
+    def _release_now(self, _: object) -> Found:
+        return self._release_until(self._store.clock.now())
+
+    def _set_aside(self, _: object) -> Found:
+        """The run is kept as it is, for a mended release to take."""
+        return self._release_until(self._store.clock.now() + _SET_ASIDE_FOR)
+
+    def _release_until(self, wake_at: int | None) -> Found:
+        self._home.working(self)
+        self._drop_machine()
+        request = Release(self._committed.fence, wake_at, self._applied or None)
+        self._store.submit(request, partial(self._answered, Message.COMMITTED))
+        return None
+
+    def _leave(self, _: object) -> Found:
+        self._home.left(self)
+        if self._task is not None:
+            self._task.cancel()
+        self._alarm.set(None, self.wake)
+        self._steps.close()
+        self._report_conflicts()
+        self._drop_machine()
+        self._store.switchboard.notify(RunLeft(self.run_id))  # a caller may count on it being here
+        return None
+
+
+_ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
+    Action.NOTHING: lambda actor, detail: None,
+    Action.RETAKE: RunActor._retake,
+    Action.LOAD: RunActor._load,
+    Action.REPLAY: RunActor._replay,
+    Action.SCHEDULE_TURN: RunActor._schedule_turn,
+    Action.TURN: RunActor._turn,
+    Action.FLUSH: RunActor._submit_flush,
+    Action.APPLY_ANSWER: RunActor._apply_answer,
+    Action.REST: RunActor._rest,
+    Action.BACK_OFF: RunActor._back_off,
+    Action.HAND_OVER: RunActor._hand_over,
+    Action.READ_HAND_OVER: RunActor._read_hand_over,
+    Action.FAIL: RunActor._fail,
+    Action.RELEASE: RunActor._release,
+    Action.RELEASE_NOW: RunActor._release_now,
+    Action.SET_ASIDE: RunActor._set_aside,
+    Action.LEAVE: RunActor._leave,
+}

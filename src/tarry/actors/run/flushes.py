@@ -1,0 +1,98 @@
+"""Whether a turn needs a flush, and what goes in it. No I/O."""
+
+from msgspec.structs import replace
+
+from tarry.actors.run.inbox import Inbox
+from tarry.model.choices import NO_CHOICES, Choices
+from tarry.model.commands import CancelChildren, Closing, DisposeHook
+from tarry.model.events import AnyEvent, RunContinued, RunFailed
+from tarry.model.inbox import Message
+from tarry.runtime.machine import Output
+from tarry.store.custody import Fence
+from tarry.store.rows import RunRow
+from tarry.store.rules.flush import Flush, Flushed
+
+FINAL_DRAIN_TRIES = 8
+
+
+class Committed:
+    """What the store is known to have of a run."""
+
+    __slots__ = ("_buffered", "choices", "fence")
+
+    def __init__(self, run: RunRow, choices: Choices) -> None:
+        self.fence = Fence.of(run)
+        self.choices = choices
+        self._buffered = run.buffered
+
+    def now_has(self, flush: Flush, answer: Flushed) -> None:
+        self.fence, self._buffered = answer.fence, flush.buffered
+        self.choices = flush.choices or self.choices
+
+    def lacks_state(self, output: Output, inbox: Inbox) -> bool:
+        """Whether something has changed that no event records."""
+        return (
+            inbox.first != self.fence.mail_taken
+            or output.buffered < self._buffered  # senders may be waiting for that room
+            or output.choices is not self.choices
+        )
+
+
+def next_flush(
+    committed: Committed,
+    output: Output,
+    inbox: Inbox,
+    *,
+    taken: list[Message],
+    step_starts: list[AnyEvent],
+    now: int,
+) -> Flush | None:
+    starts = output.timers + step_starts
+    has_writes = output.facts or output.commands or starts or output.closing
+    # Only the store can tell whether a payload came before a deadline that has passed.
+    is_overdue = output.next_deadline is not None and output.next_deadline <= now
+    if not (has_writes or inbox.is_behind or is_overdue or committed.lacks_state(output, inbox)):
+        return None
+    return Flush(
+        fence=committed.fence,
+        facts=output.facts,
+        commands=output.commands,
+        starts=starts,
+        closing=output.closing,
+        taken=taken,
+        taken_upto=inbox.first,
+        wants_inbox=not inbox.messages,
+        applied=output.applied,
+        buffered=output.buffered,
+        buffered_bytes=output.buffered_bytes,
+        # Every time, as the fence would not show that a store had lost them.
+        choices=None if output.choices is NO_CHOICES else output.choices,
+    )
+
+
+def is_final_drain(flush: Flush) -> bool:
+    """Whether it writes hook operations for a body that has returned or raised."""
+    return (
+        flush.closing is not None
+        and not isinstance(flush.closing.ending, RunContinued)
+        and any(type(each) is not CancelChildren for each in flush.commands)
+    )
+
+
+def without_hook_events(flush: Flush) -> Flush:
+    """The same ending, which still logs the inbox and frees the claims of disposed hooks."""
+    assert flush.closing is not None
+    disposals = [each for each in flush.commands if type(each) is DisposeHook]
+    disposed = [(each.token, each.hook_id) for each in disposals]
+    return replace(
+        flush,
+        commands=[each for each in flush.commands if type(each) is CancelChildren],
+        closing=replace(flush.closing, disposed=disposed),
+        buffered=flush.buffered + sum(each.untaken for each in disposals),
+    )
+
+
+def failure(fence: Fence, ending: RunFailed) -> Flush:
+    """Fails a run whose body cannot be asked."""
+    closing = Closing(ending, saw_cancel=True, hooks=None)
+    return Flush(fence=fence, taken_upto=fence.mail_taken, closing=closing)

@@ -1,0 +1,191 @@
+"""A workflow function as it executes for one run."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from contextvars import Context
+from typing import Any, NoReturn
+
+from tarry.errors import NondeterminismError
+from tarry.model import durations, events
+from tarry.model.choices import Choices
+from tarry.model.clock import SECOND
+from tarry.model.commands import CancelChildren
+from tarry.runtime import endings, sites
+from tarry.runtime.calls import StoreCalls
+from tarry.runtime.choosing import Chooser
+from tarry.runtime.hooks import Hooks, TokenMaker
+from tarry.runtime.journal import Journal
+from tarry.runtime.loop.event_loop import Loop
+from tarry.runtime.loop.futures import Handle, Task
+from tarry.runtime.loop.unwinding import Dropped
+from tarry.runtime.specs import WorkflowSpec
+from tarry.runtime.steps import StepCalls
+from tarry.runtime.timers import Timers
+
+
+class Body:
+    """Owns the function's tasks, and one part for each kind of operation that it can issue.
+
+    Only two kinds of code use it: its machine, which applies events to it, and the calls that the
+    user's function makes, which find it through `current`. An actor never sees it.
+    """
+
+    __slots__ = (
+        *("_generators", "_main", "_outcome", "calls", "choices", "created", "hooks", "journal"),
+        *("steps", "timers", "workflow"),
+    )
+
+    def __init__(
+        self,
+        workflow: WorkflowSpec,
+        run_id: str,
+        created: events.RunCreated,
+        *,
+        stored: int,
+        applied: int,
+        choices: Choices,
+        make_token: TokenMaker,
+    ) -> None:
+        self.workflow = workflow
+        self.created = created
+        loop = Loop(self, int.from_bytes(created.seed[:4]))  # type: ignore[abstract]
+        self.journal = journal = Journal(
+            run_id, workflow.name, loop, stored=stored, applied=applied
+        )
+        self.steps = StepCalls(journal)
+        self.timers = Timers(journal)
+        self.calls = StoreCalls(journal)
+        self.hooks = Hooks(journal, make_token)
+        self.choices = Chooser(journal, choices)
+        self._generators: dict[str, random.Random] = {}
+        self._main: Task | None = None
+        self._outcome: events.Ending | events.RunContinued | None = None
+
+    @property
+    def ending(self) -> events.Ending | events.RunContinued | None:
+        if self._outcome is None or self.journal.cancel is None:
+            return self._outcome
+        return endings.cancelled(self.journal.cancel, self._outcome)
+
+    def whereabouts(self) -> str:
+        """Finishes "the code now …" in the message for a divergence."""
+        if self._main is not None and not self.journal.finished:
+            return f"waits at {sites.waiting_at(self._main.get_coro())}"
+        failure = getattr(self._outcome, "failure", None)
+        how = f"raises {failure.short_name}" if failure else "returns"
+        return f"{how} in {self.workflow.name} at {sites.defined_at(self.workflow.function)}"
+
+    def drop(self) -> None:
+        self.journal.loop.drop()
+        for part in (self.journal, self.steps, self.timers, self.hooks):
+            part.clear()
+
+    # From the log.
+
+    def on_created(self, event: events.RunCreated) -> None:
+        self.journal.on_log_begun(event)
+        self.journal.on_format(event)
+
+    def on_started(self, event: events.RunStarted) -> None:
+        journal = self.journal
+        journal.start()
+        # Never on replay: a run that began must not fail for what a later deploy added elsewhere.
+        if journal.position > journal.stored and (problem := self.workflow.find_nondeterminism()):
+            self._end_with(endings.failed(NondeterminismError(problem)))
+        else:
+            self._run(self._start_main)
+
+    def on_retried(self, event: events.RunRetried) -> None:
+        self.journal.on_log_begun(event)
+        self.steps.on_run_retried(event)
+
+    def on_cancel_requested(self, event: events.CancelRequested) -> None:
+        self.journal.freeze(event)
+        if not self.journal.replaying:
+            self.journal.owe("cancel", CancelChildren(event.reason))
+        self.steps.on_cancel_requested()
+
+    def on_ended(self, event: events.RunEnded) -> None:
+        """Only a finished log that is being checked has one."""
+
+    def go_on(self) -> None:
+        """Runs the tasks that the latest event has woken, until the body suspends again."""
+        journal = self.journal
+        if journal.frozen:
+            if not self.steps.running:
+                journal.thaw()
+                if self._main is not None and not journal.finished:
+                    self._run(self._main.cancel)
+        elif journal.loop.ready and not journal.finished:
+            self._run()
+
+    def _run(self, first: Callable[[], object] | None = None) -> None:
+        try:
+            self.journal.loop.run(first)
+            if self._main is not None and self._main.done() and not self.journal.finished:
+                self._finish(self._main)
+        except NondeterminismError as error:  # it spins
+            self._end_with(endings.failed(error))
+
+    def _start_main(self) -> None:
+        self._main = self.journal.loop.create_task(self._call_function())
+
+    async def _call_function(self) -> tuple[Any, BaseException | None]:
+        try:
+            args, kwargs = self.workflow.signature.decode(self.created.arguments)
+            return await self.workflow.function(*args, **kwargs), None
+        except (KeyboardInterrupt, Dropped):
+            raise
+        except BaseException as error:
+            return None, error
+        finally:
+            self.journal.loop.halt()
+
+    def _finish(self, main: Task) -> None:
+        journal, workflow = self.journal, self.workflow
+        value, error = (None, asyncio.CancelledError()) if main.cancelled() else main.result()
+        if error is not None:
+            endings.mark_origin(error, journal.position, journal.issued)
+        journal.loop.wind_down()
+        if error is None:
+            self._end_with(endings.completed(value, workflow.signature.result, workflow.name))
+        else:
+            self._end_with(endings.failed(error))
+
+    def _end_with(self, outcome: events.Ending | events.RunContinued) -> None:
+        self._outcome = outcome
+        self.journal.finish()
+
+    # From the user's function.
+
+    async def continue_as_new(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
+        arguments = self.workflow.signature.encode(args, kwargs, defaults=True)
+        never = self.journal.loop.new_future()
+        if not self.journal.finished:
+            self._end_with(events.continued(arguments))
+            self.journal.loop.halt()
+        await never
+        raise Dropped
+
+    def generator(self, purpose: str) -> random.Random:
+        if purpose not in self._generators:
+            self._generators[purpose] = random.Random(purpose.encode() + self.created.seed)
+        return self._generators[purpose]
+
+    # From its loop.
+
+    def seconds_since_start(self) -> float:
+        return (self.journal.now - self.journal.started_at) / SECOND
+
+    def call_later(
+        self, delay: float, callback: Callable[..., Any], args: Any, context: Context | None
+    ) -> Handle:
+        span = durations.parse(delay)
+        return self.timers.start(span, (callback, args, context), self.journal.site())
+
+    def starting_task(self) -> None:
+        self.journal.note_failure_in_hand()
+
+    def task_failed(self, error: BaseException) -> None:
+        self.journal.warn("task_error_not_retrieved", error=type(error).__name__)

@@ -1,0 +1,214 @@
+"""One hook: what the log records of it, and what the body has done with it.
+
+The two are kept apart. The log moves a hook through the table below, one event at a time. The body
+only sets `disposed`, and takes payloads. A flush writes the difference, so a first try, a retry
+after a failed commit, a replay and the final drain all come to the same writes.
+
+    NOTHING ── hook_created ──> CREATED ── hook_disposed ──> DISPOSED
+       │                           ^
+       ├── hook_carried ─> CARRIED ┘       (a hook that came through continue_as_new)
+       └── hook_conflict ─> CONFLICT
+"""
+
+import enum
+from collections import deque
+from typing import Any
+
+from tarry.codec.typed import Codec
+from tarry.errors import HookConflictError, HookDisposedError
+from tarry.model.commands import DisposeHook, Reply
+from tarry.model.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
+from tarry.runtime import sites
+from tarry.runtime.journal import Journal
+from tarry.runtime.loop.futures import Future
+
+
+class Recorded(enum.Enum):
+    NOTHING = enum.auto()
+    CARRIED = enum.auto()
+    CREATED = enum.auto()
+    CONFLICT = enum.auto()
+    DISPOSED = enum.auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python
+
+
+NOTHING, CARRIED, CREATED, CONFLICT, DISPOSED = Recorded
+
+TRANSITIONS: dict[tuple[Recorded, type], Recorded] = {
+    (NOTHING, HookCreated): CREATED,
+    (NOTHING, HookConflict): CONFLICT,
+    (NOTHING, HookCarried): CARRIED,
+    (CARRIED, HookReceived): CARRIED,
+    (CARRIED, HookCreated): CREATED,
+    (CREATED, HookReceived): CREATED,
+    (CREATED, HookDisposed): DISPOSED,
+}
+OVER = (CONFLICT, DISPOSED)
+
+
+class Tally:
+    """What the hooks of one body report to it, together."""
+
+    __slots__ = ("asked_about", "buffered", "buffered_bytes")
+
+    def __init__(self) -> None:
+        self.buffered = 0  # payloads that are logged, and that the body may still take
+        self.buffered_bytes = 0
+        self.asked_about: set[str] = set()  # ids of hooks whose conflict, if any, is expected
+
+
+class OpenReply:
+    __slots__ = ("resume_id", "site")
+
+    def __init__(self, resume_id: str, site: str) -> None:
+        self.resume_id = resume_id
+        self.site = site
+
+    def __str__(self) -> str:
+        return "sends another reply"
+
+
+class HookRecord:
+    __slots__ = (
+        *("_buffered_bytes", "_closing", "_journal", "_open_asks", "_takers", "_tally"),
+        *("_watchers", "buffer", "codec", "conflicting_run_id", "disposed", "hook_id"),
+        *("is_generated", "rank", "recorded", "site", "token"),
+    )
+
+    def __init__(self, journal: Journal, tally: Tally, hook_id: str, token: str) -> None:
+        self._journal = journal
+        self._tally = tally
+        self.hook_id = hook_id
+        self.token = token
+        self.rank = journal.loop.next_rank()
+        # From the log.
+        self.recorded = NOTHING
+        self.conflicting_run_id: str | None = None
+        self.buffer: deque[tuple[HookReceived, Any]] = deque()
+        self._buffered_bytes = 0
+        # From the body. A carried hook has no codec until the body waits on its token again.
+        self.codec: Codec | None = None
+        self.site = sites.UNKNOWN
+        self.is_generated = False
+        self.disposed = False
+        self._closing = False
+        self._open_asks: dict[int, tuple[Any, str]] = {}  # by the id() of the payload taken
+        self._takers: deque[Future] = deque()  # they wait for a payload
+        self._watchers: list[Future] = []  # they wait for `recorded` to change
+
+    def __str__(self) -> str:
+        return f"waits on the hook {self.token!r}"
+
+    def bind(self, codec: Codec, *, is_generated: bool) -> None:
+        self.codec, self.is_generated, self.site = codec, is_generated, self._journal.site()
+
+    def _disposal(self) -> DisposeHook:
+        if not self._closing or self._journal.finished:  # nobody is left to take the rest
+            return DisposeHook(self.hook_id, self.token, len(self.buffer), None)
+        asks = [resume_id for _, resume_id in self._open_asks.values()]
+        asks += [event.resume_id for event, _ in self.buffer if event.asks]
+        return DisposeHook(self.hook_id, self.token, 0, asks)
+
+    def move_to(self, recorded: Recorded, conflicting_run_id: str | None = None) -> None:
+        self.recorded, self.conflicting_run_id = recorded, conflicting_run_id
+        if recorded is not CONFLICT:
+            self._tally.asked_about.discard(self.hook_id)
+        self._wake_all(self._watchers)
+        if recorded in OVER:
+            self._journal.no_longer_owe(self.hook_id)
+            self._wake_all(self._takers)
+
+    def deliver(self, event: HookReceived, payload: Any) -> None:
+        self.buffer.append((event, payload))
+        self._account(1, len(event.payload))
+        self._wake_one()
+
+    def unpack_carried(self) -> list[HookReceived]:
+        """Empties the buffer of the payloads that came before the hook's type was known."""
+        carried = [event for event, _ in self.buffer]
+        self._account(-len(carried), -self._buffered_bytes)
+        self.buffer.clear()
+        return carried
+
+    def dispose(self, *, closing: bool = False) -> None:
+        if self.disposed or self._journal.loop.closed:
+            return
+        self._journal.note_failure_in_hand()
+        self._account(-len(self.buffer), -self._buffered_bytes)
+        self.disposed, self._closing = True, closing
+        if self.recorded not in OVER:
+            self._journal.owe(self.hook_id, self._disposal)
+        self._wake_all(self._takers)
+
+    async def take(self) -> Any:
+        """The next payload. It leaves the buffer only as this returns, so a cancel loses none."""
+        while self.disposed or not self.buffer:
+            if self.recorded is CONFLICT:
+                raise HookConflictError(self.token, self.conflicting_run_id)
+            if self.disposed or self.recorded is DISPOSED:
+                raise HookDisposedError(self.token)
+            taker = self._journal.loop.new_future()
+            self._takers.append(taker)
+            try:
+                await taker
+            except BaseException:
+                if taker.cancelled():
+                    self._drop_cancelled_takers()
+                elif self.buffer:
+                    self._wake_one()
+                raise
+        self._account(-1, -len(self.buffer[0][0].payload))
+        return self._hand_over()
+
+    async def conflict(self) -> str | None:
+        if self.recorded in (NOTHING, CONFLICT):
+            self._tally.asked_about.add(self.hook_id)
+        while self.recorded is NOTHING:
+            await self._change()
+        return self.conflicting_run_id
+
+    async def close(self) -> list[Any]:
+        self.dispose(closing=True)
+        while self.recorded not in OVER:
+            await self._change()
+        return [self._hand_over() for _ in range(len(self.buffer))]
+
+    def reply(self, payload: object, value: bytes) -> None:
+        journal = self._journal
+        if not journal.loop.closed and (ask := self._open_asks.pop(id(payload), None)):
+            op, (_, resume_id) = journal.next_op(), ask
+            journal.open(op, OpenReply(resume_id, journal.site()))
+            journal.owe(op, Reply(op, self.hook_id, self.token, resume_id, value))
+
+    def _hand_over(self) -> Any:
+        event, payload = self.buffer.popleft()
+        if event.asks:
+            self._open_asks[id(payload)] = payload, event.resume_id
+        return payload
+
+    def _account(self, count: int, size: int) -> None:
+        if not self.disposed:
+            self._buffered_bytes += size
+            self._tally.buffered += count
+            self._tally.buffered_bytes += size
+
+    def _change(self) -> Future:
+        self._watchers.append(self._journal.loop.new_future())
+        return self._watchers[-1]
+
+    def _wake_one(self) -> None:
+        self._drop_cancelled_takers()
+        if self._takers:
+            self._takers.popleft().set_result(None)
+
+    def _drop_cancelled_takers(self) -> None:
+        while self._takers and self._takers[0].done():
+            self._takers.popleft()
+
+    @staticmethod
+    def _wake_all(waiters: deque[Future] | list[Future]) -> None:
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        waiters.clear()

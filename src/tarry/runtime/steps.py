@@ -1,0 +1,167 @@
+"""A body's calls of steps, and what their events do."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+from tarry.codec import failures
+from tarry.codec.signature import describe_call
+from tarry.errors import FatalError, TarryError
+from tarry.model import events
+from tarry.runtime.divergence import Mismatch
+from tarry.runtime.journal import Journal
+from tarry.runtime.loop.futures import Future
+from tarry.runtime.specs import StepSpec
+
+
+class StepCall:
+    """One call of a step, as far as the log has come. Outside this module it is only read."""
+
+    __slots__ = (
+        *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
+        *("running", "site", "started_at", "starts", "step"),
+    )
+
+    def __init__(
+        self, op: int, log: int, step: StepSpec, arguments: bytes, future: Future, site: str
+    ) -> None:
+        self.op = op
+        self.log = log
+        self.step = step
+        self.arguments = arguments
+        self.future = future
+        self.site = site
+        self.attempt = 0  # attempts used, the running one included
+        self.forgiven = 0  # of those, the ones from before a retry()
+        self.starts = 0  # also counts those that a clean shutdown gave back
+        self.started_at = 0
+        self.retry_at = 0
+        self.running = False  # by the log: started, with no outcome yet
+        self.abandoned = False  # it gets no further attempt
+
+    def __str__(self) -> str:
+        return f"calls {describe_call(self.step.name, self.arguments)}"
+
+
+class StepCalls:
+    __slots__ = ("_changed", "_journal", "open", "running")
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self.open: dict[int, StepCall] = {}  # with no result or failure yet
+        self.running = 0
+        self._changed: dict[int, StepCall] = {}
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.running or self._changed)
+
+    def take_changed(self) -> list[StepCall]:
+        """The calls that have come to need an attempt, or have been given up."""
+        changed = [*self._changed.values()]
+        self._changed.clear()
+        return changed
+
+    def clear(self) -> None:
+        self.open.clear()
+        self._changed.clear()
+
+    # From the body.
+
+    def call(
+        self, step: StepSpec, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Coroutine[Any, Any, Any]:
+        journal = self._journal
+        if journal.loop.closed:
+            journal.loop.refuse_if_closed()
+        waiting = self._wait_for(step, step.signature.encode(args, kwargs), journal.site())
+        # Names it in Python's "never awaited" warning.
+        waiting.__qualname__ = step.name  # type: ignore[attr-defined]
+        return waiting
+
+    async def _wait_for(self, step: StepSpec, arguments: bytes, site: str) -> Any:
+        journal = self._journal
+        op = journal.next_op()
+        call = StepCall(op, journal.log_number, step, arguments, journal.loop.new_future(), site)
+        journal.open(op, call)
+        self.open[op] = self._changed[op] = call
+        try:
+            return await call.future
+        except asyncio.CancelledError:
+            if step.cancellable or journal.cancel is not None:
+                self._abandon(call)
+            raise
+
+    def _abandon(self, call: StepCall) -> None:
+        if call.op in self.open:
+            call.abandoned = True
+            self._changed[call.op] = call
+
+    # From the log.
+
+    def on_started(self, event: events.StepStarted) -> None:
+        call = self._journal.expect(event.op, StepCall)
+        recorded = event.arguments
+        if call.step.name != event.name or not (
+            recorded is None or call.step.signature.same_call(recorded, call.arguments)
+        ):
+            raise Mismatch(str(call), call.site)
+        self._set_running(call, True)
+        call.attempt = event.attempt
+        call.starts += 1
+        call.started_at = call.started_at or event.time
+        if not call.abandoned:
+            self._changed.pop(call.op, None)
+
+    def on_retrying(self, event: events.StepRetrying) -> None:
+        call = self._journal.expect(event.op, StepCall)
+        self._set_running(call, False)
+        call.retry_at = event.retry_at
+        if event.failure is None:
+            call.attempt -= 1
+        self._changed[call.op] = call
+
+    def on_completed(self, event: events.StepCompleted) -> None:
+        call = self._settle(event.op)
+        if self._journal.is_awaited(call.future):
+            try:
+                value = call.step.signature.result.decode(event.result, "its result")
+            except TarryError as error:
+                raise Mismatch("rejects it", call.site, error) from None
+            call.future.set_result(value)
+
+    def on_failed(self, event: events.StepFailed) -> None:
+        call = self._settle(event.op)
+        if self._journal.is_awaited(call.future):
+            error = failures.restore(event.failure)
+            if not isinstance(error, FatalError):
+                # Its class is not imported here. Whether it is must not change the body's path.
+                error, cause = FatalError(event.failure.message), error
+                error.__cause__ = cause
+            self._journal.raise_in(call.future, error)
+
+    def on_run_retried(self, event: events.RunRetried) -> None:
+        for call in self.open.values():
+            if call.op >= event.first_op and not call.starts:
+                call.log = event.log
+        for op in filter(self.open.__contains__, event.steps):
+            call = self._changed[op] = self.open[op]
+            self._set_running(call, False)
+            call.forgiven, call.retry_at = call.attempt, 0
+
+    def on_cancel_requested(self) -> None:
+        for call in self.open.values():
+            if call.future.cancelled() or (call.step.cancellable and call.running):
+                self._abandon(call)
+
+    def _settle(self, op: int) -> StepCall:
+        call = self._journal.expect(op, StepCall)
+        self._set_running(call, False)
+        self._journal.close(op)
+        del self.open[op]
+        self._changed.pop(op, None)
+        return call
+
+    def _set_running(self, call: StepCall, running: bool) -> None:
+        self.running += running - call.running
+        call.running = running

@@ -1,0 +1,107 @@
+"""The store's decisions on a body's commands."""
+
+from collections import defaultdict
+from typing import Any, cast
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tarry.codec import failures
+from tarry.errors import TarryError
+from tarry.model import events
+from tarry.model.commands import CancelChildren, Command, CreateHook, DisposeHook, MakeCall, Reply
+from tarry.store.rows import ResumeRow, RunRow, TokenRow
+from tarry.store.rules import claims, ending, inbox
+from tarry.store.rules.calls import Caller, CallRequest
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import Replied
+
+
+def want_rows(rows: Loaded, commands: list[Command]) -> None:
+    for command in commands:
+        if type(command) is CreateHook or type(command) is DisposeHook:
+            rows.want(TokenRow, command.token)
+        elif type(command) is MakeCall:
+            cast(CallRequest[Any], command.call).needs(rows)
+        elif type(command) is Reply:
+            rows.want(ResumeRow, (command.token, command.resume_id))
+
+
+def answer_ask(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
+    resume = tx.get(ResumeRow, (token, resume_id))
+    if resume is not None and resume.answer is None:
+        resume.answer = value
+        tx.notify(Replied(Replied.key_for(token, resume_id), value))
+
+
+class Decisions:
+    """Decides a flush's commands one by one, in the order that the body issued them."""
+
+    def __init__(self, tx: Tx, run: RunRow, commands: list[Command]) -> None:
+        self.events: list[events.AnyEvent] = []
+        self.took_from_inbox = False
+        self._tx, self._run = tx, run
+        self._conflicted: set[str] = set()
+        # The inbox is searched once for all the hooks that are closing, and again if it has grown.
+        self._disposing = {each.hook_id for each in commands if type(each) is DisposeHook}
+        self._late: dict[str, list[events.HookReceived]] = defaultdict(list)
+        self._searched_upto = run.mail_taken
+        for command in commands:
+            self._decide(command)
+
+    def _decide(self, command: Command) -> None:
+        match command:
+            case CreateHook():
+                self.events.append(claims.claim(self._tx, self._run, command))
+                if type(self.events[-1]) is events.HookConflict:
+                    self._conflicted.add(command.hook_id)
+            case DisposeHook() if command.hook_id not in self._conflicted:
+                self._dispose(command)
+            case Reply():
+                self._reply(command)
+            case MakeCall():
+                self._call(command)
+            case CancelChildren():
+                ending.cancel_children(self._tx, self._run, command.reason)
+
+    def _dispose(self, dispose: DisposeHook) -> None:
+        tx, run, token = self._tx, self._run, dispose.token
+        claims.free(tx, token, dispose.hook_id)
+        if self._searched_upto < run.mail_end:
+            for event in inbox.take_payloads(
+                tx, run, self._disposing.__contains__, first=self._searched_upto
+            ):
+                self._late[event.hook_id].append(event)
+                self.took_from_inbox = True
+            self._searched_upto = run.mail_end
+        late = self._late.pop(dispose.hook_id, [])
+        untaken = dispose.untaken + len(late)
+        if dispose.open_asks is not None:
+            untaken = 0
+            asks = dispose.open_asks + [event.resume_id for event in late if event.asks]
+            for resume in tx.get_all(ResumeRow, [(token, resume_id) for resume_id in asks]):
+                resume.outlives_hook = 1
+        self.events += [*late, events.HookDisposed(0, tx.now, dispose.hook_id, token, untaken)]
+
+    def _reply(self, reply: Reply) -> None:
+        answer_ask(self._tx, reply.token, reply.resume_id, reply.value)
+        self.events.append(
+            events.HookReplied(
+                0, self._tx.now, reply.hook_id, reply.token, reply.op, reply.resume_id, reply.value
+            )
+        )
+
+    def _call(self, command: MakeCall) -> None:
+        tx, call = self._tx, cast(CallRequest[Any], command.call)
+        answer, failure = None, None
+        try:
+            answer = call.apply(tx, Caller(self._run, command.op))
+        except TarryError as refusal:
+            failure = replace(failures.capture(refusal.with_traceback(None)), traceback="")
+        packed = msgpack.encode(answer)
+        self.events.append(
+            events.CallMade(
+                0, tx.now, command.op, call.logged_as, command.arguments, packed, failure
+            )
+        )

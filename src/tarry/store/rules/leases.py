@@ -1,0 +1,56 @@
+"""A worker's lease, which covers every run and permit that it holds."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from tarry.store.rows import RunRow, WorkerRow
+from tarry.store.rules import ownership, permits
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import WorkersChanged
+
+
+class Renewed(Struct):
+    until: int
+    before: int | None  # when the lease ran until. None if the store had no such worker
+
+
+class Renew(Request[Renewed]):
+    """Joins, or extends the lease."""
+
+    worker: WorkerRow
+    lease: int
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(WorkerRow, self.worker.id)
+
+    def apply(self, tx: Tx) -> Renewed:
+        worker = replace(self.worker, lease_until=tx.now + self.lease)
+        before = tx.get(WorkerRow, worker.id)
+        if before is not None:
+            worker.limits = before.limits
+        tx.add(worker.id, worker)
+        if before is None or before.draining != worker.draining:
+            tx.notify(WorkersChanged())
+        return Renewed(worker.lease_until, None if before is None else before.lease_until)
+
+
+class Reap(Request[None]):
+    """Frees all that a worker holds, if its lease has lapsed or it is known to be gone."""
+
+    worker: str
+    gone: bool
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(WorkerRow, self.worker)
+
+    def apply(self, tx: Tx) -> None:
+        worker = tx.get(WorkerRow, self.worker)
+        if worker is None or (worker.lease_until > tx.now and not self.gone):
+            return
+        permits.free_all(tx, worker)
+        for run in tx.find(RunRow, "owner", worker.id):
+            ownership.disown(tx, run, tx.now)
+        tx.delete(WorkerRow, worker.id)
+        tx.notify(WorkersChanged())

@@ -1,0 +1,124 @@
+"""Beginning a run, at someone's request or at a schedule's tick."""
+
+from operator import eq
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from tarry.errors import EntityConflictError
+from tarry.model import events
+from tarry.model.commands import NewRun, StartKey
+from tarry.model.inbox import InboxPage
+from tarry.store.custody import Taken
+from tarry.store.rows import RunRow, ScheduleRow, StartKeyRow, WorkerRow
+from tarry.store.rules import attributes, inbox, log
+from tarry.store.rules.calls import Caller, CallRequest
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
+from tarry.store.waking.notices import RunAlert
+
+_SECRET_BYTES = 32
+
+
+class Start(CallRequest[str]):
+    """Answers with the run's id, which is an earlier run's if that has the key."""
+
+    logged_as = "child_started"
+    answer_type = str
+
+    run: NewRun
+    owner: str | None = None  # a worker in this process that will take the run at once
+
+    @property
+    def size(self) -> int:
+        return len(self.run.arguments)
+
+    def needs(self, rows: Loaded) -> None:
+        if self.owner is not None:
+            rows.want(WorkerRow, self.owner)
+        if (key := self.run.key) is not None:
+            rows.want(StartKeyRow, (key.text, key.namespace))
+
+    def apply(self, tx: Tx, caller: Caller | None = None) -> str:
+        new = self.run
+        if self.repeated and tx.get(RunRow, new.run_id):
+            return new.run_id
+        if new.key is not None and (first := _claim_key(tx, new, new.key)):
+            return first
+        begins = tx.now if new.delay is None else max(tx.now, new.delay.deadline(tx.now))
+        run, created = _create(tx, new, begins)
+        if caller is not None:
+            run.parent = caller.run.id
+            if new.detached:
+                run.set_extras(detached=True)
+            caller.run.set_extras(has_children=True)
+        worker = tx.get(WorkerRow, self.owner) if self.owner and begins == tx.now else None
+        if worker is None or worker.draining:
+            inbox.make_due(tx, run, begins, is_new=True)
+        else:
+            run.owner, run.alert = worker.id, 1
+            taken = Taken(replace(run), InboxPage(0, 0, [], tx.now), [created])
+            tx.notify(RunAlert(worker.id, run.id, taken))
+        return run.id
+
+
+def _create(tx: Tx, new: NewRun, begins: int) -> tuple[RunRow, events.RunCreated]:
+    # Runs that share a commit still list in the order of their starts.
+    tx.last_created = max(tx.now, tx.last_created + 1)
+    secret, seed = new.entropy[:_SECRET_BYTES], new.entropy[_SECRET_BYTES:]
+    run = tx.add(new.run_id, RunRow(new.run_id, new.workflow, "pending", tx.last_created, secret))
+    created = events.RunCreated(
+        time=tx.now,
+        workflow=new.workflow,
+        arguments=new.arguments,
+        seed=seed,
+        deadline=new.timeout and new.timeout.deadline(begins),
+        attributes=new.attributes,
+        trace=new.trace,
+        format=events.FORMAT,
+        seq=0,
+    )
+    log.append(tx, run, [created])
+    if new.attributes:
+        attributes.change(tx, run, dict(new.attributes))
+    if new.key is not None:
+        run.set_extras(key=(new.key.text, new.key.namespace))
+    return run, created
+
+
+def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
+    """The run that already has the key."""
+    row_key = (key.text, key.namespace)
+    first = tx.get(StartKeyRow, row_key)
+    if first is None:
+        digest = msgpack.encode((new.workflow, *key.digests))
+        tx.add(row_key, StartKeyRow(*row_key, new.run_id, digest))
+        return None
+    workflow, *digests = msgpack.decode(first.digest)
+    if workflow != new.workflow or not any(map(eq, digests, key.digests)):
+        raise EntityConflictError(
+            f"The key {key.text!r} started run {first.run_id}, "
+            "with another workflow or other arguments."
+        )
+    return first.run_id
+
+
+class Tick(Request[None]):
+    """Starts a scheduled run, unless another worker has had this tick."""
+
+    schedule: str
+    tick: int
+    start: Start
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(ScheduleRow, self.schedule)
+        self.start.needs(rows)
+
+    def apply(self, tx: Tx) -> None:
+        schedule = tx.get(ScheduleRow, self.schedule)
+        if schedule is None:  # ticks from before anyone knew the schedule were not missed
+            tx.add(self.schedule, ScheduleRow(self.schedule, self.tick))
+        elif schedule.last_tick < self.tick:
+            self.start.apply(tx)
+            schedule.last_tick = self.tick

@@ -1,0 +1,16 @@
+-- Format 2. New columns go last and have a default, so that a row of format 1 reads as it is.
+
+ALTER TABLE tarry.runs ADD COLUMN mail_checksum BIGINT NOT NULL DEFAULT 0;
+
+-- Format 1 kept each write's receipt as a chunk at a negative place. Only its own processes, which
+-- can no longer write, would repeat those writes.
+CREATE TABLE tarry.stream_writes (
+    run_id TEXT COLLATE "C" NOT NULL,
+    write_id TEXT COLLATE "C" NOT NULL,
+    PRIMARY KEY (run_id, write_id)
+) WITHOUT ROWID;
+DELETE FROM tarry.chunks WHERE seq < 0;
+
+-- It held the step's id, a space, and an id of 26 characters.
+ALTER TABLE tarry.streams RENAME COLUMN last_write TO last_step;
+UPDATE tarry.streams SET last_step = substr(last_step, 1, length(last_step) - 27);

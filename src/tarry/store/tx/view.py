@@ -1,0 +1,137 @@
+"""The view of the loaded rows that the rules read and change."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from msgspec.structs import astuple
+
+from tarry.model.events import AnyEvent
+from tarry.store.rows import Row, RunRow, Values
+from tarry.store.tx.bulk import Bulk
+from tarry.store.tx.differences import differences
+from tarry.store.tx.loaded import NOT_LOADED, Loaded
+from tarry.store.tx.operations import DUE, Write
+from tarry.store.waking.notices import Notice
+
+R = TypeVar("R", bound=Row)
+
+
+class Tx:
+    """One pass of the rules over the loaded rows. What they change here becomes the writes.
+
+    A row that is not loaded reads as absent, and is noted as wanted. The rule goes on, so a loop
+    over a thousand such rows notes them all. The pass is then thrown away, and runs again once
+    they are loaded. The number of passes therefore follows how deep a rule's look-ups go, and
+    never how many rows it touches.
+    """
+
+    def __init__(self, loaded: Loaded, bulk: Bulk, now: int, last_created: int) -> None:
+        self.now = now
+        self.bulk = bulk
+        self.last_created = last_created  # the time of the newest run that this process made
+        self.lost_turns: set[object] = set()  # see `Turn` in rules/sending.py
+        # For after the commit.
+        self.notices: list[Notice] = []
+        self.logged: list[tuple[str, str, list[AnyEvent]]] = []
+        self.warnings: list[tuple[str, dict[str, Any]]] = []
+        self._loaded = loaded
+        self._rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
+        self._assumed: list[tuple[type[Row], Any, Values]] = []
+        self._erased: dict[tuple[type[Row], str], list[Any]] = {}
+        self._indexes: dict[type[Row], dict[str, _Index]] = {}
+
+    def get(self, table: type[R], key: Any) -> R | None:
+        rows = self._rows[table]
+        row: R | None = rows.get(key, NOT_LOADED)
+        if row is NOT_LOADED:
+            values = self._loaded.want(table, key)
+            row = rows[key] = None if values is None else table(*values)
+        if self._indexes:
+            self._may_change(table, key)
+        return row
+
+    def get_all(self, table: type[R], keys: Iterable[Any]) -> list[R]:
+        """Those that exist."""
+        return [row for key in keys if (row := self.get(table, key)) is not None]
+
+    def as_loaded(self, table: type[R], key: Any) -> R | None:
+        """A copy of the row as it was before this transaction."""
+        return self._loaded.peek(table, key)
+
+    def find(self, table: type[R], column: str, value: Any) -> list[R]:
+        """The rows that have this value now, with this pass's changes."""
+        self.get_all(table, self._loaded.want_found(table, column, value))
+        indexes = self._indexes.setdefault(table, {})
+        if column not in indexes:
+            indexes[column] = _Index(self._rows[table], column)
+        return self.get_all(table, indexes[column].keys_with(value))
+
+    def due_runs(self, workflows: tuple[str, ...], limit: int) -> list[RunRow]:
+        """Runs that were due when this transaction searched."""
+        return self.get_all(RunRow, self._loaded.want_found(RunRow, DUE, (workflows, limit)))
+
+    def add(self, key: Any, row: R) -> R:
+        """Adds or replaces a row that was looked for, or adds one whose key is known to be new."""
+        self._rows[type(row)][key] = row
+        if self._indexes:
+            self._may_change(type(row), key)
+        return row
+
+    def delete(self, table: type[Row], key: Any) -> None:
+        self._rows[table][key] = None
+
+    def delete_known(self, row: Row) -> None:
+        """Deletes a row that is known to exist, and that a later rule may add again."""
+        table, values = type(row), astuple(row)
+        key = row.key_of(values)
+        if key not in self._rows[table]:
+            self._assumed.append((table, key, values))
+        self.delete(table, key)
+
+    def erase(self, table: type[Row], column: str, value: Any) -> None:
+        """Deletes rows without loading them."""
+        self._erased.setdefault((table, column), []).append(value)
+
+    def notify(self, notice: Notice) -> None:
+        self.notices.append(notice)
+
+    def writes(self) -> list[Write]:
+        """Ends the last pass. The loaded rows become what they will be once it is committed."""
+        writes = [
+            Write("delete", table, (column,), [(value,) for value in values])
+            for (table, column), values in self._erased.items()
+        ]
+        for table, key, values in self._assumed:
+            self._loaded.rows[table].setdefault(key, values)
+        for table, rows in self._rows.items():
+            writes += differences(table, self._loaded.rows[table], rows)
+        return writes
+
+    def _may_change(self, table: type[Row], key: Any) -> None:
+        if table in self._indexes:
+            for index in self._indexes[table].values():
+                index.look_again_at(key)
+
+
+class _Index:
+    """One table's rows in a pass, by one column, so that a search does not walk them all.
+
+    Rules change rows in place, so each row that is handed out is filed anew at the next search.
+    """
+
+    def __init__(self, rows: dict[Any, Any], column: str) -> None:
+        self._rows = rows
+        self._column = column
+        self._unfiled = list(rows)
+        self._filed: dict[Any, dict[Any, None]] = defaultdict(dict)
+
+    def look_again_at(self, key: Any) -> None:
+        self._unfiled.append(key)
+
+    def keys_with(self, value: Any) -> list[Any]:
+        rows, column = self._rows, self._column
+        for key in self._unfiled:
+            self._filed[getattr(rows[key], column, None)][key] = None
+        self._unfiled.clear()
+        return [key for key in self._filed[value] if getattr(rows[key], column, None) == value]

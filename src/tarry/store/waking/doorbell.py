@@ -1,0 +1,20 @@
+"""What a backend provides to carry notices between processes."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from tarry.store.waking.notices import Notice
+
+
+class Doorbell(Protocol):
+    poll_seconds: float  # how often to look anyway, in case a notice was lost
+
+    async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None: ...
+
+    def send(self, notices: list[Notice]) -> None:
+        """To every other process that has the store open. It never blocks or raises."""
+
+    def is_gone(self, other_id: str) -> bool:
+        """Whether that process is known to be dead, ahead of its lease."""
+
+    async def close(self) -> None: ...

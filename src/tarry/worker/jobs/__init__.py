@@ -1,0 +1,1 @@
+"""A worker's background jobs, one to a file. The supervisor starts and restarts them."""

@@ -1,0 +1,105 @@
+"""The job that takes runs as they fall due, and drops posted payloads as they expire."""
+
+import asyncio
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+
+from tarry.model import bounds
+from tarry.model.clock import SECOND
+from tarry.store.rules.ownership import Take
+from tarry.store.rules.sending import ExpireHeld
+from tarry.store.store import Store
+from tarry.store.waking.notices import EVERYONE, RunDue, RunDueLater
+from tarry.worker.jobs.wakeup import Wakeup
+from tarry.worker.peers import Peers
+from tarry.worker.progress import Progress
+from tarry.worker.residents import Residents
+
+_PEERS_TURN_SECONDS = 0.002
+_PEERS_HEAD_START = SECOND // 20
+_RETRY_SECONDS = 0.02
+
+
+class Intake:
+    def __init__(
+        self,
+        store: Store,
+        workflows: Iterable[str],
+        residents: Residents,
+        peers: Peers,
+        progress: Progress,
+    ) -> None:
+        self._store = store
+        self._workflows = workflows
+        self._residents = residents
+        self._peers = peers
+        self._progress = progress
+        self.wakeup = Wakeup(store.clock)
+        self._something_is_due = False
+        store.switchboard.listen(RunDue, EVERYONE, self._on_due)
+        store.switchboard.listen(RunDueLater, EVERYONE, self._on_due_later)
+
+    def _on_due(self, notice: RunDue) -> None:
+        if notice.started_at is not None and self._peers.rows:
+            # It was started here and is another worker's turn, so let them hear of it first.
+            self.wakeup.by(notice.started_at + _PEERS_HEAD_START)
+        else:
+            self._something_is_due = True
+            self.wakeup.now()
+
+    def _on_due_later(self, notice: RunDueLater) -> None:
+        if notice.at is None:
+            self.wakeup.now()  # to read when
+        else:
+            self.wakeup.by(notice.at)
+
+    async def serve(self) -> None:
+        store = self._store
+        while not self._residents.is_draining:
+            tried = self._something_is_due
+            took = tried and await self._take_all_due()
+            self._something_is_due = False
+            ((due, expiry),) = await store.read(
+                "next_due", workflows=json.dumps([*self._workflows])
+            )
+            now, pause = store.clock.now(), store.backend.doorbell.poll_seconds
+            if expiry is not None and expiry <= now:
+                await self._expire_held(now)
+                self.wakeup.now()
+            if due is not None and due <= now:
+                self._something_is_due = True
+                if self._residents.room <= 0:
+                    self._progress.on_next(self.wakeup.now)
+                elif tried and not took:  # another worker has them locked
+                    pause = _RETRY_SECONDS
+                elif took and self._peers.rows:
+                    pause = _PEERS_TURN_SECONDS
+                else:
+                    continue
+            for when in (due, expiry):
+                if when is not None and when > now:
+                    self.wakeup.by(when)
+            await self.wakeup.wait(pause)
+
+    async def _take_all_due(self) -> bool:
+        store, took = self._store, False
+        # Among peers, begin small and pause in between, so that each gets a share of a burst.
+        most = min(2, bounds.TAKE_RUNS) if self._peers.rows else bounds.TAKE_RUNS
+        while (limit := min(most, self._residents.room)) > 0:
+            taken = await store.call(Take(store.id, tuple(self._workflows), limit))
+            for each in taken:
+                store.soon(self._residents.take_in, each)  # a body cannot run inside this task
+            took |= bool(taken)
+            await asyncio.sleep(_PEERS_TURN_SECONDS if self._peers.rows and taken else 0)
+            if len(taken) < limit:
+                break
+            most = min(2 * most, bounds.TAKE_RUNS)
+        return took
+
+    async def _expire_held(self, now: int) -> None:
+        by_token = defaultdict(list)
+        expired = await self._store.read("expired_held", now=now, limit=bounds.EXPIRE_POSTS)
+        for token, seq in expired:
+            by_token[token].append(seq)
+        await asyncio.gather(*(self._store.call(ExpireHeld(*each)) for each in by_token.items()))

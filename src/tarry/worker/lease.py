@@ -1,0 +1,89 @@
+"""A worker's lease: its row in the store, and its right to what it holds."""
+
+import json
+import math
+import os
+import socket
+from collections.abc import Iterable
+from functools import cache
+
+from tarry import logs
+from tarry.model.clock import SECOND
+from tarry.model.events import PROTOCOL_VERSION
+from tarry.store.rows import WorkerRow
+from tarry.store.rules.leases import Renew
+from tarry.store.store import Store
+from tarry.store.waking.notices import StoreInDoubt
+from tarry.worker.trouble import StoreTrouble
+
+_RENEWALS_IN_A_LEASE = 4
+
+
+@cache
+def release() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("tarry")
+    except PackageNotFoundError:
+        return "unknown"
+
+
+class Lease:
+    def __init__(
+        self, store: Store, seconds: float, workflows: Iterable[str], trouble: StoreTrouble
+    ) -> None:
+        self._store = store
+        self._workflows = workflows
+        self._trouble = trouble
+        self.seconds = seconds
+        self.renews_every = seconds / _RENEWALS_IN_A_LEASE
+        self.is_draining = False  # the worker is stopping, and takes no new work
+        self.term = 0  # rises whenever the lease is renewed after it may have lapsed
+        self._started_at = store.clock.now()
+        self._renewed_at = -math.inf  # on the loop's clock, and from before the request was sent
+        self._stored_until: int | None = None
+
+    def is_held_since(self, term: int) -> bool:
+        """Whether it is certain that no other worker has taken this one's runs since that term."""
+        return term == self.term and self._store.loop.time() < self._renewed_at + self.seconds
+
+    @property
+    def is_due(self) -> bool:
+        return self._store.loop.time() >= self._renewed_at + self.renews_every
+
+    async def renew(self) -> None:
+        request, began, known = self._renewal(), self._store.loop.time(), self._stored_until
+        renewed = await self._store.call(request)
+        if renewed.before is None or not self.is_held_since(self.term):
+            self.term += 1
+        self._renewed_at, self._stored_until = began, renewed.until
+        if known is None:
+            return
+        if renewed.before is None:
+            logs.warn("lease_lost", worker_id=self._store.id)
+        elif renewed.before < known <= renewed.until:
+            self._trouble.store_went_back()
+        # An answer that was lost may have said either.
+        if renewed.before is None or request.repeated:
+            self._store.switchboard.notify(StoreInDoubt())
+
+    def begin_draining(self, *, announce: bool) -> None:
+        self.is_draining = True
+        if announce:
+            self._store.submit(self._renewal(), lambda answer: None)
+
+    def _renewal(self) -> Renew:
+        row = WorkerRow(
+            id=self._store.id,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            started_at=self._started_at,
+            lease_until=0,
+            release=release(),
+            protocol=PROTOCOL_VERSION,
+            workflows=json.dumps([*self._workflows]),
+            limits="[]",
+            draining=int(self.is_draining),
+        )
+        return Renew(row, round(self.seconds * SECOND))

@@ -1,0 +1,19 @@
+"""Lets a job wait for the worker to get something done."""
+
+from collections.abc import Callable
+
+
+class Progress:
+    """It is made whenever an attempt ends, or a run rests or leaves."""
+
+    def __init__(self) -> None:
+        self._callbacks: dict[Callable[[], None], None] = {}
+
+    def on_next(self, callback: Callable[[], None]) -> None:
+        self._callbacks[callback] = None
+
+    def made(self) -> None:
+        if self._callbacks:
+            callbacks, self._callbacks = self._callbacks, {}
+            for callback in callbacks:
+                callback()

@@ -1,0 +1,87 @@
+"""The runs that a worker has in memory, and which of them go when there are too many."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+from tarry.actors.run.actor import RunActor
+from tarry.actors.run.ports import Resident
+from tarry.model import bounds
+from tarry.runtime.specs import WorkflowSpec
+from tarry.store.custody import Taken
+from tarry.store.waking.notices import RunAlert
+from tarry.worker.lease import Lease
+from tarry.worker.progress import Progress
+from tarry.worker.settings import Settings
+
+
+class Residents:
+    """Makes the run actors, routes notices to them, and evicts those that rest longest."""
+
+    def __init__(
+        self,
+        workflows: Mapping[str, WorkflowSpec],
+        settings: Settings,
+        lease: Lease,
+        progress: Progress,
+        make_actor: Callable[[str], RunActor],
+    ) -> None:
+        self.by_id: dict[str, RunActor] = {}
+        self.keeps_bodies = settings.max_resident > 0
+        self._workflows = workflows
+        self._lease = lease
+        self._progress = progress
+        self._make_actor = make_actor
+        self._most_idle = settings.max_resident
+        self._most_busy = 2 * settings.max_steps + 8
+        self._idle: OrderedDict[Resident, None] = OrderedDict()
+        # Those that wait only for a permit crowd out neither idle runs nor busy ones.
+        self._queued: OrderedDict[Resident, None] = OrderedDict()
+
+    @property
+    def is_draining(self) -> bool:
+        return self._lease.is_draining
+
+    @property
+    def room(self) -> int:
+        """How many more runs the worker can work on."""
+        busy = len(self.by_id) - len(self._idle) - len(self._queued)
+        return 0 if self._lease.is_draining else self._most_busy - busy
+
+    def on_alert(self, alert: RunAlert) -> None:
+        if isinstance(alert.news, Taken):
+            self.take_in(alert.news)
+        else:
+            (self.by_id.get(alert.run_id) or self._add(alert.run_id)).alert(alert.news)
+
+    def take_in(self, taken: Taken) -> None:
+        if earlier := self.by_id.get(taken.run.id):  # the run went away and came back
+            earlier.dismiss()
+        self._add(taken.run.id).begin(taken)
+
+    def _add(self, run_id: str) -> RunActor:
+        actor = self.by_id[run_id] = self._make_actor(run_id)
+        return actor
+
+    # For the actors.
+
+    def workflow_for(self, name: str, *, is_arriving: bool) -> WorkflowSpec | None:
+        if is_arriving and (self._lease.is_draining or self.room < 0):
+            return None
+        return self._workflows.get(name)
+
+    def working(self, actor: Resident) -> None:
+        self._idle.pop(actor, None)
+        self._queued.pop(actor, None)
+
+    def resting(self, actor: Resident, *, waits_for_permit: bool) -> None:
+        resting = self._queued if waits_for_permit else self._idle
+        resting[actor] = None
+        if len(resting) > (bounds.QUEUED_RUNS if waits_for_permit else self._most_idle):
+            # Of those that wait for a permit, the newest is furthest from getting one.
+            resting.popitem(last=waits_for_permit)[0].evict()
+        self._progress.made()
+
+    def left(self, actor: Resident) -> None:
+        self.working(actor)
+        del self.by_id[actor.run_id]
+        self._progress.made()

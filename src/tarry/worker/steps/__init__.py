@@ -1,0 +1,1 @@
+"""Running steps: the slots and permits that they wait for, and their attempts."""

@@ -1,0 +1,114 @@
+"""One attempt at a step, from the moment it has a slot until its outcome is committed."""
+
+import asyncio
+from collections.abc import Callable
+
+from tarry.model import events
+from tarry.runtime.current import StepScope, step_scope
+from tarry.runtime.steps import StepCall
+from tarry.worker.steps.gates import Gate
+from tarry.worker.steps.outcomes import Ended, Outcome, Stop
+from tarry.worker.steps.runner import Runner
+
+_ALL_ATTEMPTS = 2**31
+
+
+class Attempt:
+    __slots__ = (
+        *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
+        *("_lease_term", "key", "outcome", "step"),
+    )
+
+    def __init__(
+        self,
+        runner: Runner,
+        call: StepCall,
+        gate: Gate | None,
+        on_outcome: Callable[["Attempt"], None],
+        *,
+        is_last: bool = False,
+    ) -> None:
+        """For the attempt that the log has running, or else for the next one."""
+        self._runner = runner
+        self._lease_term = runner.lease.term
+        self._gate = gate
+        self._on_outcome = on_outcome
+        self.step, self.op = call.step, call.op
+        self.key = (call.op, call.starts + (not call.running))
+        self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
+        self._task: asyncio.Task[None] | None = None
+        self._begun = False
+        self._stop: Stop | None = None
+        self.outcome: Outcome | None = None
+
+    @property
+    def is_launched(self) -> bool:
+        return self._task is not None
+
+    def launch(self, arguments: bytes, scope: StepScope) -> None:
+        self._scope = scope
+        self._task = self._runner.start(self, self._run(arguments, scope))
+
+    def stop(self, why: Stop) -> None:
+        if self.outcome is None and self._stop is None:
+            self._stop = why
+            if self._task is None:
+                self._finish(self._ended().stopped(why, had_begun=False))
+            elif self._begun:
+                self._task.cancel()
+
+    def disown(self) -> None:
+        """It counts for nothing now. If it is running it goes on, but may write nothing more."""
+        if self._task is None:
+            return self._free_slot()
+        self._scope.worker_id = ""
+        for writer in self._scope.writers.values():
+            writer.disown()
+
+    def leave_slot_to_thread(self) -> Callable[[], None]:
+        gate, self._gate = self._gate, None
+        assert gate is not None
+        return gate.give_back
+
+    def _free_slot(self) -> None:
+        if self._gate is not None:
+            self._gate.give_back()
+            self._gate = None
+
+    async def _run(self, arguments: bytes, scope: StepScope) -> None:
+        runner, step = self._runner, self.step
+        if self._stop is None and not runner.lease.is_held_since(self._lease_term):
+            self._stop = Stop.SHUTDOWN  # after a pause, another worker may have run it by now
+        if self._stop is not None:
+            return self._finish(self._ended().stopped(self._stop, had_begun=False))
+        self._begun = True
+        step_scope.set(scope)
+        try:
+            args, kwargs = step.signature.decode(arguments)
+            try:
+                value = await runner.call(self, step, scope, args, kwargs)
+            finally:
+                for writer in scope.writers.values():
+                    await writer.drain()
+            result = step.signature.result.encode(value, f"{step.name}() result")
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return self._finish(self._outcome_of(error))
+        self._finish(events.StepCompleted(0, runner.clock.now(), self.op, step.name, result))
+
+    def _outcome_of(self, error: BaseException) -> Outcome:
+        if isinstance(error, asyncio.CancelledError) and self._task and self._task.cancelling():
+            self._stop = self._stop or Stop.SHUTDOWN  # the whole loop is being cancelled
+        if self._stop is None:
+            return self._ended().raised(error)
+        return self._ended().stopped(self._stop, had_begun=True)
+
+    def _ended(self) -> Ended:
+        return Ended(self.step, self.op, self._used, self._runner.clock.now())
+
+    def _finish(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self._free_slot()
+        self._runner.ended(self)
+        self._on_outcome(self)

@@ -1,0 +1,193 @@
+"""One run's steps: which wait, which run, and which have an outcome for the log."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+
+from tarry.model import bounds, events, limits
+from tarry.runtime.current import StepScope
+from tarry.runtime.machine import Output
+from tarry.runtime.steps import StepCall
+from tarry.worker.steps.attempt import Attempt
+from tarry.worker.steps.gates import Gate, Gates
+from tarry.worker.steps.outcomes import Stop
+from tarry.worker.steps.runner import Runner
+
+
+class RunSteps:
+    """A call waits at its gate, is reserved a slot, is launched once its start is committed, and
+    keeps its outcome until that is committed too.
+
+    The attempts outlive the run's machine, so a replay never costs a result or repeats a step.
+    Only the run's actor calls this.
+    """
+
+    __slots__ = (
+        *("_attempts", "_delayed", "_gates", "_finished", "_ready", "_reserved", "_run_id"),
+        *("_runner", "_wake"),
+    )
+
+    def __init__(self, runner: Runner, gates: Gates, run_id: str, wake: Callable[[], None]) -> None:
+        self._runner = runner
+        self._gates = gates
+        self._run_id = run_id
+        self._wake = wake
+        self._delayed: list[tuple[int, int]] = []  # a heap of (time of the retry, op)
+        self._ready: dict[Gate, deque[StepCall]] = {}
+        self._attempts: dict[tuple[int, int], Attempt] = {}  # by op, and which start it is
+        self._reserved: list[Attempt] = []
+        self._finished: list[Attempt] = []
+
+    @property
+    def has_attempts(self) -> bool:
+        return bool(self._attempts)
+
+    @property
+    def are_queued(self) -> bool:
+        return bool(self._ready)
+
+    @property
+    def need_a_slot(self) -> bool:
+        return self._gates.slots in self._ready
+
+    def next_retry(self) -> int | None:
+        return self._delayed[0][0] if self._delayed else None
+
+    def outcomes(self) -> list[events.AnyEvent]:
+        return [attempt.outcome for attempt in self._finished if attempt.outcome is not None]
+
+    def adopt(self, replayed: Output) -> None:
+        """Matches the attempts in hand to a machine that has just replayed the log."""
+        earlier, self._attempts = self._attempts, {}
+        self._reserved, self._delayed, self._finished = [], [], []
+        for queue in self._ready.values():
+            queue.clear()
+        for call in replayed.open_steps.values():
+            if not call.running:
+                continue
+            attempt = earlier.pop((call.op, call.starts), None)
+            if attempt is None:
+                attempt = Attempt(self._runner, call, None, self._on_outcome)
+                attempt.stop(Stop.CRASH)
+            self._attempts[attempt.key] = attempt
+            if attempt.outcome is not None:
+                self._finished.append(attempt)
+            elif not attempt.is_launched:
+                self._reserved.append(attempt)
+        for attempt in earlier.values():
+            attempt.disown()
+
+    def _on_outcome(self, attempt: Attempt) -> None:
+        if self._attempts.get(attempt.key) is attempt:
+            self._finished.append(attempt)
+            self._wake()
+
+    def reserve(self, output: Output, now: int) -> list[events.AnyEvent]:
+        """Takes slots for as many steps as can have one, and gives the events that start them."""
+        if output.changed_steps or self._delayed:
+            self._review(output, now)
+        starts: list[events.AnyEvent] = []
+        if output.is_finished or not self._ready:
+            return starts
+        held_back = output.is_frozen or self._runner.lease.is_draining
+        for gate, queue in list(self._ready.items()):
+            for _ in range(gate.take(self._wake, 0 if held_back else _fitting(queue))):
+                if (call := queue.popleft()).abandoned:
+                    gate.give_back()
+                else:
+                    starts.append(self._reserve(call, gate, output, now))
+            while queue and queue[0].abandoned:
+                queue.popleft()
+            if not queue:
+                if not gate.is_open_to(self._wake):
+                    gate.take(self._wake, 0)
+                del self._ready[gate]
+            elif not starts and not held_back and gate.is_open_to(self._wake):
+                self._wake()
+        return starts
+
+    def _review(self, output: Output, now: int) -> None:
+        """Takes in the steps that the body has issued or given up, and the retries now due."""
+        calls = [*output.changed_steps]
+        while self._delayed and self._delayed[0][0] <= now:
+            if call := output.open_steps.get(heapq.heappop(self._delayed)[1]):
+                calls.append(call)
+        for call in calls:
+            if call.abandoned:
+                attempt = self._attempts.get((call.op, call.starts))
+                if attempt is not None and call.step.cancellable:
+                    attempt.stop(Stop.CANCELLED)
+            elif call.retry_at > now:
+                heapq.heappush(self._delayed, (call.retry_at, call.op))
+            elif (gate := self._gates.of(call.step)) in self._ready:
+                self._ready[gate].append(call)
+            else:
+                self._ready[gate] = deque([call])
+
+    def _reserve(self, call: StepCall, gate: Gate, output: Output, now: int) -> events.StepStarted:
+        is_last = output.applied >= limits.LOG_EVENTS  # the log has no room for retries
+        attempt = Attempt(self._runner, call, gate, self._on_outcome, is_last=is_last)
+        self._attempts[attempt.key] = attempt
+        self._reserved.append(attempt)
+        arguments = None if call.starts else call.arguments
+        return events.StepStarted(0, now, call.op, call.step.name, call.attempt + 1, arguments)
+
+    def committed(self, outcomes: int) -> None:
+        """The log now has the first `outcomes` outcomes."""
+        for attempt in self._finished[:outcomes]:
+            del self._attempts[attempt.key]
+        del self._finished[:outcomes]
+
+    def launch(self, output: Output) -> None:
+        """Starts the attempts whose start is now committed."""
+        reserved, self._reserved = self._reserved, []
+        for attempt in reserved:
+            call = output.open_steps[attempt.op]
+            if output.is_finished or (call.abandoned and call.step.cancellable):
+                attempt.stop(Stop.CANCELLED)
+            elif self._runner.lease.is_draining:
+                attempt.stop(Stop.SHUTDOWN)
+            else:
+                attempt.launch(call.arguments, self._scope(call, output))
+
+    def _scope(self, call: StepCall, output: Output) -> StepScope:
+        return StepScope(
+            self._run_id,
+            f"{self._run_id}.{call.log}.{call.op}",
+            call.step.name,
+            call.attempt,
+            call.started_at,
+            output.created.workflow,
+            output.started_at,
+            self._runner.worker_id,
+            output.created.trace,
+        )
+
+    def abandon(self) -> None:
+        """The log has ended or moved. Running steps go on, unless cancellable, but do not count."""
+        attempts, self._attempts = self._attempts, {}
+        for gate in self._ready:
+            gate.take(self._wake, 0)
+        self._ready, self._reserved, self._delayed, self._finished = {}, [], [], []
+        for attempt in attempts.values():
+            attempt.disown()
+            if attempt.step.cancellable:
+                attempt.stop(Stop.CANCELLED)
+
+    def close(self) -> None:
+        self.abandon()
+        del self._wake  # no cycle with the actor is left, so the memory is free at once
+
+
+def _fitting(queue: deque[StepCall]) -> int:
+    """How many of these calls one flush should start."""
+    if len(queue) == 1:
+        return 1
+    count = size = 0
+    for call in islice(queue, bounds.FLUSH_STEPS):
+        count += 1
+        size += len(call.arguments)
+        if size > bounds.FLUSH_BYTES:
+            break
+    return count

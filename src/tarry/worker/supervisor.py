@@ -1,0 +1,175 @@
+"""A worker's life: putting its parts together, joining, and handing everything over as it stops."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from tarry import logs
+from tarry.actors.run.actor import RunActor
+from tarry.actors.token import TokenActors
+from tarry.errors import StoreError
+from tarry.runtime.definitions import Workflow
+from tarry.store.backend import PATIENCE_SECONDS
+from tarry.store.rules.leases import Reap
+from tarry.store.waking.notices import RunAlert
+from tarry.worker.jobs.backlog import measure_backlog
+from tarry.worker.jobs.intake import Intake
+from tarry.worker.jobs.membership import Membership
+from tarry.worker.jobs.scheduler import Scheduler
+from tarry.worker.jobs.sweep import Sweep
+from tarry.worker.lease import Lease
+from tarry.worker.outfitter import Outfitter
+from tarry.worker.peers import Peers
+from tarry.worker.progress import Progress
+from tarry.worker.residents import Residents
+from tarry.worker.settings import Settings
+from tarry.worker.steps.gates import Gates
+from tarry.worker.steps.run_steps import RunSteps
+from tarry.worker.steps.runner import Runner
+from tarry.worker.trouble import StoreTrouble
+from tarry.worker.watchdog import Watchdog
+
+_RESTART_SECONDS = 0.2
+
+
+class Supervisor:
+    """Makes a worker's parts, gives each the ones that it needs, and starts and stops them.
+
+    No part refers back to it. Only the `Worker` that made it calls it.
+    """
+
+    def __init__(
+        self, tokens: TokenActors, workflows: dict[str, Workflow[..., Any]], settings: Settings
+    ) -> None:
+        self._store = store = tokens.store
+        self._grace = settings.grace
+        self._trouble, self._progress, peers = StoreTrouble(store), Progress(), Peers()
+        self._watchdog = Watchdog(store, settings.lease)
+        self.workflows = workflows
+        self.lease = Lease(store, settings.lease, workflows, self._trouble)
+        self.runner = Runner(store, self.lease, self._progress)
+        self.gates = Gates(store, settings.max_steps)
+        make_steps = partial(RunSteps, self.runner, self.gates)
+
+        def make_actor(run_id: str) -> RunActor:
+            return RunActor(
+                run_id,
+                tokens=tokens,
+                home=self.residents,
+                make_steps=make_steps,
+                outfit=self.outfitter.outfit,
+                watchdog=self._watchdog,
+                trouble=self._trouble,
+            )
+
+        self.residents = Residents(workflows, settings, self.lease, self._progress, make_actor)
+        self.outfitter = Outfitter(store, workflows, self.residents, peers)
+        self._membership = Membership(store, self.lease, peers, self._trouble)
+        self._intake = Intake(store, workflows, self.residents, peers, self._progress)
+        self._sweep = Sweep(store, self.residents)
+        self._scheduled: set[str] = set()
+        self._jobs: TaskGroup | None = None
+        self._supervising: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        store = self._store
+        store.switchboard.listen(RunAlert, store.id, self.residents.on_alert)
+        await self._membership.look()
+        # In a task of its own, as the caller may enter and leave a worker from different tasks.
+        started = anyio.Event()
+        self._supervising = store.loop.create_task(self._supervise(started))
+        await started.wait()
+        await self._start_schedules()
+        self._watchdog.start()
+        logs.get_logger().info("worker_started", worker_id=store.id, store=store.backend.name)
+
+    async def add(self, workflows: dict[str, Workflow[..., Any]]) -> None:
+        self.workflows.update(workflows)
+        await self._start_schedules()
+        self.look_now()
+
+    def look_now(self) -> None:
+        """Has the jobs look at the store for work, ahead of their next poll."""
+        self._intake.wakeup.now()
+        self._sweep.wakeup.now()
+
+    async def _supervise(self, started: anyio.Event) -> None:
+        async with anyio.create_task_group() as self._jobs:
+            self._start_job("membership", self._membership.serve)
+            self._start_job("intake", self._intake.serve)
+            self._start_job("sweep", self._sweep.serve)
+            self._start_job("backlog", partial(measure_backlog, self._store, self.workflows))
+            started.set()
+
+    async def _start_schedules(self) -> None:
+        for name, workflow in list(self.workflows.items()):
+            if workflow.schedule is not None and name not in self._scheduled:
+                self._scheduled.add(name)
+                scheduler = Scheduler(self._store, workflow, self.lease, self.outfitter)
+                await scheduler.tick()
+                self._start_job("scheduler", scheduler.serve)
+
+    def _start_job(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
+        assert self._jobs is not None
+        self._jobs.start_soon(self._keep_going, name, job, name=f"tarry {name}")
+
+    async def _keep_going(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                return await job()
+            except StoreError as error:
+                self._trouble.store_failed(error)
+            except Exception as error:
+                logs.error("job_failed", error, job=name)
+            await anyio.sleep(_RESTART_SECONDS)
+
+    async def stop(self) -> None:
+        store = self._store
+        try:
+            await self._drain()
+        finally:
+            await self.abort()
+        with suppress(StoreError):  # failing that, its lease lapses
+            await store.call(Reap(store.id, gone=True))
+        logs.get_logger().info("worker_stopped", worker_id=store.id)
+
+    async def _drain(self) -> None:
+        """Lets running steps finish, within the grace period, and releases every run."""
+        attempts, actors = self.runner.attempts, self.residents.by_id
+        self.lease.begin_draining(announce=True)
+        for actor in list(actors.values()):
+            actor.wake()
+        await self._until(lambda: not attempts, self._grace)
+        self.runner.stop_all()
+        await self._until(lambda: not attempts and not actors, PATIENCE_SECONDS)
+
+    async def _until(self, is_done: Callable[[], bool], seconds: float) -> None:
+        with anyio.move_on_after(seconds):
+            while not is_done():
+                progressed = anyio.Event()
+                self._progress.on_next(progressed.set)
+                await progressed.wait()
+
+    def let_go(self) -> None:
+        """Drops every run from memory, and writes nothing."""
+        self.lease.begin_draining(announce=False)
+        self._store.switchboard.unlisten(RunAlert, self._store.id, self.residents.on_alert)
+        for actor in list(self.residents.by_id.values()):
+            actor.dismiss()
+
+    async def abort(self) -> None:
+        """Stops at once, and writes nothing."""
+        self._watchdog.stop()
+        self.let_go()
+        self.runner.stop_all()
+        self._intake.wakeup.cancel()
+        if self._jobs is not None:
+            self._jobs.cancel_scope.cancel()
+        if self._supervising is not None:
+            self._supervising.cancel()  # it may not have begun
+            await asyncio.wait([self._supervising])
