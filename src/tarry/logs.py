@@ -4,8 +4,9 @@ import json
 import logging
 import sys
 import traceback
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from tarry.model import events, limits
@@ -62,31 +63,32 @@ def error(event: str, failure: BaseException, **fields: Any) -> None:
 
 def log_events(committed: Iterable[tuple[str, str, list[events.AnyEvent]]]) -> None:
     """One line for each event of each (run id, workflow, events)."""
-    verbose = _uses_structlog() or _stdlib.isEnabledFor(logging.INFO)
+    verbose = _stdlib.isEnabledFor(logging.INFO) or _uses_structlog()
     logger = get_logger() if verbose else None
     for run_id, workflow, batch in committed:
         for event in batch:
             # A conflict's level depends on what the body does next, so its run logs it.
-            kind = type(event)
-            if (verbose and kind is not events.HookConflict) or (
-                kind in _MAY_WARN and _warns(event)
-            ):
-                log_event(logger or get_logger(), run_id, workflow, event)
-        if batch[0].seq < limits.LOG_EVENTS_WARNING <= batch[-1].seq + 1:
+            if verbose:
+                if type(event) is not events.HookConflict:
+                    log_event(logger, run_id, workflow, event)
+            elif type(event) in _WARNS and _WARNS[type(event)](event):
+                log_event(get_logger(), run_id, workflow, event)
+        if event.seq + 1 >= limits.LOG_EVENTS_WARNING > batch[0].seq:
             advice = "start a fresh log with tarry.continue_as_new()"
             warn("log_is_long", run_id=run_id, workflow=workflow, advice=advice)
 
 
-_MAY_WARN = frozenset(
-    {events.HookReceived, events.HookDisposed, events.RunCompleted, events.RunCancelled}
-    | {events.RunContinued, events.StepRetrying, events.StepFailed, events.RunFailed}
-)
-
-
-def _warns(event: events.AnyEvent) -> bool:
-    if type(event) is events.HookReceived:
-        return event.skipped
-    return bool(getattr(event, "untaken", 0) or getattr(event, "failure", None))
+# For each type of event that may be worth a warning: whether one is.
+_WARNS: dict[type, Callable[[Any], object]] = {
+    events.HookReceived: lambda event: event.fits is False,
+    events.RunCancelled: lambda event: event.untaken or event.failure,
+    **dict.fromkeys(
+        (events.HookDisposed, events.RunCompleted, events.RunContinued), attrgetter("untaken")
+    ),
+    **dict.fromkeys(
+        (events.StepRetrying, events.StepFailed, events.RunFailed), attrgetter("failure")
+    ),
+}
 
 
 def _was_skipped(event: events.AnyEvent) -> bool:

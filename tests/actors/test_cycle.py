@@ -36,7 +36,7 @@ def walk(phase, messages):
         ("flushing", "store_failed wake due", "taking", "back_off nothing retake"),
         ("turning", "nothing_to_write evict committed", "gone", "rest release leave"),
         ("turning", "wake nothing_to_write", "scheduled", "nothing schedule_turn"),
-        ("resting", "wake wake due", "turning", "schedule_turn nothing turn"),
+        ("resting", "wake wake due", "turning", "end_rest nothing turn"),
         (
             "replaying",
             "diverged committed cannot_go_on",
@@ -118,7 +118,7 @@ def test_an_inbox_holds_only_so_much_and_leaves_the_rest_to_the_store(monkeypatc
 def flush_after(*pages, **output):
     run = RunRow("run", "flow", "running", 0, b"", buffered=1)
     created = events.RunCreated(0, 0, "flow", b"", b"")
-    standing = Output(created, 0, 0, False, False, {}, (), **{"buffered": 1} | output)
+    standing = Output(created, {}, (), **{"buffered": 1} | output)
     committed, held = flushes.Committed(run, NO_CHOICES), inbox_after(*pages)
     return flushes.next_flush(committed, standing, held, taken=[], step_starts=[], now=50)
 

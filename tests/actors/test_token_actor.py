@@ -7,8 +7,9 @@ import pytest
 
 import tarry
 from tarry.actors.token import TokenActors
+from tarry.model import events
 from tarry.model.clock import Clock
-from tarry.model.commands import DisposeHook, HookInfo, MakeCall
+from tarry.model.commands import Closing, DisposeHook, HookInfo, MakeCall
 from tarry.model.durations import Span
 from tarry.store.backend import NoRoomError, UnavailableError
 from tarry.store.rows import RunRow
@@ -42,9 +43,9 @@ class Bench(Store):
     def send_early(self, name):
         return self.send(name, wait=Span(HOUR))
 
-    def flush(self, name, *commands):
+    def flush(self, name, *commands, **options):
         run = RunRow(name, "flow", "running", 0, b"")
-        self.tokens.flush(flush(run, *commands), self.flushed.append)
+        self.tokens.flush(flush(run, *commands, **options), self.flushed.append)
 
     def answer(self, **answers):
         for name, answer in answers.items():
@@ -94,6 +95,15 @@ async def test_nothing_overtakes_a_send_that_the_store_failed(bench, command):
     await until(lambda: len(bench.names) > 1)
     assert bench.names == ["elsewhere", "first", "write", "last"]
     assert bench.pending["first"][0].repeated
+
+
+async def test_a_runs_end_waits_behind_a_send_to_a_token_that_it_frees(bench):
+    bench.send("first")
+    bench.answer(first=UnavailableError())
+    bench.flush("ending", closing=Closing(events.completed(b""), False, [("t", "hook")]))
+    assert bench.names == []
+    await until(lambda: bench.names)
+    assert bench.names == ["first", "ending"]
 
 
 async def test_a_flush_is_one_write_that_waits_its_turn_in_every_mailbox(bench):

@@ -33,7 +33,8 @@ async def inbox(stage):
 
 async def _send_in_a_row(stage, texts, wait=None):
     """One process makes all the sends, in order, without waiting for any answer."""
-    pauses = [stage.random.choice((0, 0, 0, 0.01, 0.05)) for _ in texts]
+    longest = stage.random.choice((0.001, 0.01, 0.05))
+    pauses = [stage.random.choice((0, 0, 0.0005, 0.002, longest)) for _ in texts]
 
     async def send_all():
         sends = []

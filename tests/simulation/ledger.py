@@ -99,6 +99,9 @@ class Ledger:
 
     def log_line(self, event, **fields):
         self.expect(event not in _ALARMING_LOGS, "no internal error", event, fields)
+        if event == "run_handed_over":  # another worker's replay would hide this
+            workflow = self.logs[fields["run_id"], 0][0].workflow
+            self.expect(workflow == "evolving", "only changed code diverges", fields["run_id"])
 
     def loop_error(self, context):
         self.violation("no internal error", f"{context['message']}: {context.get('exception')!r}")

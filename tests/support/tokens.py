@@ -8,5 +8,3 @@ def tokens_in(request):
     for each in [request, *getattr(request, "commands", ())]:
         if isinstance(operation := getattr(each, "call", each), CreateHook | DisposeHook | Send):
             yield operation.token
-    if closing := getattr(request, "closing", None):
-        yield from (token for token, _ in closing.hooks or ())

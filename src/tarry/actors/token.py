@@ -31,18 +31,26 @@ class TokenActors:
     def send(self, send: Send) -> "asyncio.Future[HookInfo | None]":
         """Repeats the send for as long as its `wait` says, if the token has no hook."""
         receive = _Receive(send, self.store)
-        self._actor_for(send.token).enrol(receive)
+        self._actor_for(send.token).enrol_receive(receive)
         return receive.answered
 
     def flush(self, flush: Flush, callback: Callback) -> None:
         """Submits the flush, as one write, once it is next in the mailbox of each of its tokens."""
-        if not (flush.commands or flush.closing) or not (tokens := flush.tokens()):
+        tokens = flush.tokens() if flush.commands or flush.closing else {}
+        if flush.closing is not None:
+            # A run's end is no operation on the tokens that it frees, but must not pass one.
+            for token, _ in flush.closing.hooks or ():
+                if token in self.by_token:
+                    tokens.setdefault(token, False)
+        if not tokens:
             return self.store.submit(flush, callback)
-        write = _Write(
-            flush, callback, {self._actor_for(t): claims for t, claims in tokens.items()}
-        )
-        for actor in write.actors:
-            actor.enrol(write)
+        write, is_next = _Write(flush, callback), True
+        for token, claims in tokens.items():
+            actor = self._actor_for(token)
+            write.actors[actor] = claims
+            is_next &= actor.enrol_write(write)
+        if is_next:
+            self.submit(write)
 
     def _actor_for(self, token: str) -> "TokenActor":
         actor = self.by_token.get(token)
@@ -52,11 +60,11 @@ class TokenActors:
 
     def submit(self, write: "_Write") -> None:
         self.store.submit(write.flush, partial(self._answered, write))
-        for actor in write.actors:
-            actor.submitted(write)
         # One flush may let the next go, in a chain too long for recursion.
         is_nested = bool(self._to_advance)
-        self._to_advance += write.actors
+        for actor in write.actors:
+            if actor.submitted(write):
+                self._to_advance.append(actor)
         while self._to_advance and not is_nested:
             self._to_advance[0].advance()
             self._to_advance.popleft()
@@ -76,10 +84,10 @@ class _Write:
 
     __slots__ = ("actors", "callback", "flush", "next_in")
 
-    def __init__(self, flush: Flush, callback: Callback, actors: "dict[TokenActor, bool]") -> None:
+    def __init__(self, flush: Flush, callback: Callback) -> None:
         self.flush = flush
         self.callback = callback
-        self.actors = actors  # and whether the flush claims that actor's token
+        self.actors: dict[TokenActor, bool] = {}  # and whether it claims that actor's token
         self.next_in: set[TokenActor] = set()  # the mailboxes that have nothing to go before it
 
 
@@ -131,15 +139,23 @@ class TokenActor:
             for each in self._mailbox
         )
 
-    def enrol(self, entry: _Write | _Receive) -> None:
-        self._mailbox[entry] = False
-        if type(entry) is _Receive and entry.give_up_at:
+    def enrol_write(self, write: _Write) -> bool:
+        """Returns whether it is next here."""
+        if is_next := not (self._unsent or self._must_repeat):
+            write.next_in.add(self)
+        self._mailbox[write] = False
+        self._unsent.append(write)
+        return is_next
+
+    def enrol_receive(self, receive: _Receive) -> None:
+        self._mailbox[receive] = False
+        if receive.give_up_at:
             if self._token_key is None:
                 self._token_key = TokenChanged.key_for(self._token)
                 self._store.switchboard.listen(TokenChanged, self._token_key, self._on_claim)
             if self._turn.is_lost:  # it would only be told the same as the one before it
-                return self._repeat_in(entry.give_up_at - self._store.loop.time())
-        self._unsent.append(entry)
+                return self._look_again_within(receive.give_up_at - self._store.loop.time())
+        self._unsent.append(receive)
         self.advance()
 
     def advance(self) -> None:
@@ -159,16 +175,21 @@ class TokenActor:
 
     def _begin_turn(self) -> None:
         self._must_repeat, self._turn = False, Turn()
-        self._unsent = deque(entry for entry, in_store in self._mailbox.items() if not in_store)
+        self._unsent.clear()
+        for entry, is_in_store in self._mailbox.items():
+            if not is_in_store:
+                self._unsent.append(entry)
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
 
-    def submitted(self, write: _Write) -> None:
+    def submitted(self, write: _Write) -> bool:
+        """Returns whether there may now be more to submit."""
         self._unsent.popleft()
         self._mailbox[write] = True
         if write.actors[self] and self._token_key is not None:
             self._must_repeat = True  # so that an early send follows the claim into its commit
+        return self._must_repeat or bool(self._unsent)
 
     def _submit(self, receive: _Receive) -> None:
         self._unsent.popleft()
@@ -192,7 +213,7 @@ class TokenActor:
         elif not self._will_repeat(receive, answer):
             receive.answered.set_exception(answer)
             self.remove(receive)
-        if self._mailbox:
+        if self._mailbox and (self._must_repeat or self._unsent):
             self.advance()
 
     def _will_repeat(self, receive: _Receive, error: Exception) -> bool:
@@ -202,7 +223,7 @@ class TokenActor:
             if (left := receive.give_up_at - self._store.loop.time()) <= 0:
                 return False
             receive.failures, self._turn.is_lost = 0, True
-            self._repeat_in(left)
+            self._look_again_within(left)
         else:
             # A refusal fails no other request, so what came after it is already on its way.
             is_overtaken = isinstance(error, RefusedError) and self._sends_in_store
@@ -222,13 +243,14 @@ class TokenActor:
                 self._timer.cancel()
             if self._token_key is not None:
                 self._store.switchboard.unlisten(TokenChanged, self._token_key, self._on_claim)
+                self._store.switchboard.stop_polling(self._on_claim)
 
     def _hold_for_repeat(self) -> None:
         self._must_repeat = True
         if self._unsent and isinstance(first := self._unsent[0], _Write):
             first.next_in.discard(self)
 
-    def _on_claim(self, notice: TokenChanged) -> None:
+    def _on_claim(self, notice: TokenChanged | None = None) -> None:
         self._hold_for_repeat()
         self.advance()
 
@@ -239,9 +261,16 @@ class TokenActor:
         self._hold_for_repeat()
         self.advance()
 
+    def _look_again_within(self, seconds: float) -> None:
+        """For a hook that has come with no notice, or to give up."""
+        switchboard = self._store.switchboard
+        if seconds < switchboard.poll_seconds:
+            self._repeat_in(seconds)
+        else:
+            switchboard.poll_soon(self._on_claim)
+
     def _repeat_in(self, seconds: float) -> None:
         loop = self._store.loop
-        seconds = min(seconds, self._store.switchboard.poll_seconds)  # a notice may be lost
         if self._timer is not None:
             if self._timer_at <= loop.time() + seconds:
                 return

@@ -12,6 +12,7 @@ from tarry.codec import wire
 from tarry.errors import ContextError, NondeterminismError
 from tarry.runtime import sites
 from tarry.runtime.current import body_or_none
+from tarry.runtime.loop.event_loop import running
 from tarry.store import formats
 from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
@@ -29,7 +30,11 @@ os.register_at_fork(after_in_child=_open.clear)
 
 
 class Client:
-    """An open store. While it is open, calls such as `tarry.start()` use it."""
+    """An open store. While it is open, calls such as `tarry.start()` use it.
+
+    It owns the process's queue of requests and its token actors, on the loop that opened it. Calls
+    from other loops and threads are passed to that one.
+    """
 
     # A test environment's worker. While there is one, every client that opens joins it.
     stand_in: "Client | None" = None
@@ -87,9 +92,9 @@ class Client:
         if self.supervisor is not None:
             self.supervisor.outfitter.place(start)
 
-    async def waiting_for(self, work: Coroutine[Any, Any, T]) -> T:
-        """Awaits something that may need time to pass. A test environment skips that time."""
-        return await work
+    def waiting_for(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """Marks work that may need time to pass. A test environment skips that time."""
+        return work
 
 
 def connect(store: Location | None = None) -> Client:
@@ -98,7 +103,7 @@ def connect(store: Location | None = None) -> Client:
 
 
 def current() -> Client:
-    if body := body_or_none():
+    if body := running.owner:
         body.journal.loop.refuse_if_closed()
         raise NondeterminismError(
             f"The workflow reads the store at {sites.caller()}, which would not replay alike. "
@@ -123,7 +128,7 @@ def current() -> Client:
 
 
 def now() -> int:
-    return time.time_ns() // 1000 if body_or_none() else current().store.clock.now()
+    return time.time_ns() // 1000 if running.owner else current().store.clock.now()
 
 
 async def on_client(

@@ -186,7 +186,8 @@ async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) 
         key = workflow.options.key
         run_id = await perform(request, workflow=workflow.name, arguments=given, key=key)
     else:
-        run_id = await on_client(_start, request)
+        client = connection.current()
+        run_id = await client.run(_start(client, request))
     return Run(run_id, workflow.signature.result)
 
 

@@ -33,6 +33,11 @@ class Health:
 
 
 class Worker(Client):
+    """A client that also runs workflows and steps, for as long as its `async with` lasts.
+
+    Leaving the block gives running steps the grace period, and hands the runs to other workers.
+    """
+
     def __init__(
         self,
         workflows: Workflows | list[Workflows],

@@ -54,6 +54,11 @@ class Signature:
             codecs[name] = Codec(annotation), f"{self._name}() argument {name}"
         return codecs
 
+    @cached_property
+    def _scalars(self) -> tuple[type | None, ...]:
+        """Arguments of exactly these types need no look."""
+        return tuple(codec.scalar for codec, _ in self._codecs.values())
+
     def _resolve(self, annotation: Any) -> Any:
         if annotation is _Parameter.empty:
             return Any
@@ -79,6 +84,11 @@ class Signature:
     ) -> bytes:
         if self._takes_positions and not kwargs and len(args) == len(self._names):
             named = zip(self._names, args)  # noqa: B905
+            if (*map(type, args),) == self._scalars:
+                try:
+                    return wire.check_size(wire.pack(dict(named)))
+                except (OverflowError, UnicodeError):
+                    named = zip(self._names, args)  # noqa: B905
             return self._encode_named(named)
         try:
             bound = self._signature.bind(*args, **kwargs)
@@ -96,6 +106,10 @@ class Signature:
         return wire.check_size(wire.pack(fields))
 
     def decode(self, data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        if self._takes_names and None not in self._scalars:
+            named = wire.decode(data)
+            if (*named,) == self._names and (*map(type, named.values()),) == self._scalars:
+                return (), named
         codecs, named = self._codecs, {}
         for name, field in _split(data).items():
             if name not in codecs:
@@ -112,7 +126,7 @@ class Signature:
 
     def same_call(self, recorded: bytes, current: bytes) -> bool:
         """Whether two calls differ only in spelling, such as a default that one writes out."""
-        return recorded == current or self._digests(recorded) == self._digests(current)
+        return self._digests(recorded) == self._digests(current)
 
     def _digests(self, data: bytes) -> dict[str, bytes]:
         digests = {name: wire.digest(bytes(field)) for name, field in _split(data).items()}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tarry.codec import wire
 from tarry.errors import SerializationError, TarryError, TypeValidationError
+from tarry.model import limits
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
@@ -20,7 +21,7 @@ class Codec:
     def __init__(self, annotation: Any) -> None:
         self.annotation = type(None) if annotation is None else annotation
         self._unchecked = annotation is Any or annotation is object
-        self._scalar = self.annotation if self.annotation in _SCALARS else None
+        self.scalar = self.annotation if self.annotation in _SCALARS else None
 
     @cached_property
     def adapter(self) -> "TypeAdapter[tuple[Any]]":
@@ -36,9 +37,10 @@ class Codec:
         return self.adapter.validator.validate_python
 
     def encode(self, value: Any, what: str = "value") -> bytes:
-        if type(value) is self._scalar:
+        if type(value) is self.scalar:
             try:
-                return wire.check_size(wire.pack(value))
+                data = wire.pack(value)
+                return data if len(data) <= limits.VALUE_BYTES else wire.check_size(data)
             except (OverflowError, UnicodeError):
                 return wire.encode(value, what)[0]
         data, erased = wire.encode(value, what)
@@ -60,7 +62,7 @@ class Codec:
 
     def decode(self, data: bytes, what: str = "value") -> Any:
         value = wire.decode(data)
-        if self._unchecked or type(value) is self._scalar:
+        if self._unchecked or type(value) is self.scalar:
             return value
         return self.validate(value, what, by_alias=False)
 

@@ -17,7 +17,7 @@ LOADED_EVENT_BYTES = 32 * _MIB  # past this, the large values in loaded events s
 LARGE_VALUE_BYTES = 256
 COPY_PAGE_BYTES = 4 * _MIB  # of such values, copied at a time
 STATEMENT_ROWS = 128  # on SQLite
-CACHED_ROWS = 4000  # of each table, on SQLite
+CACHED_ROWS = 8000  # on SQLite
 
 # A run's log.
 LOG_ROW_EVENTS = 256

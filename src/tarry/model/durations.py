@@ -42,16 +42,16 @@ class Span(NamedTuple):
 
 def parse(duration: Duration) -> Span:
     match duration:
+        case int() | float() if not isinstance(duration, bool) and not _is_nan(duration):
+            micros: float = duration * SECOND
         case datetime() if duration.utcoffset() is None:
             raise UsageError(f"The datetime {duration} needs a time zone to be a duration.")
         case datetime():
             return Span(to_micros(duration), is_moment=True)
         case timedelta():
-            micros: float = duration // MICROSECOND
+            micros = duration // MICROSECOND
         case str():
             micros = _parse_text(duration)
-        case int() | float() if not isinstance(duration, bool) and not _is_nan(duration):
-            micros = duration * SECOND
         case _:
             raise UsageError(
                 f"{duration!r:.80} is no duration. Give seconds, a timedelta, "

@@ -6,10 +6,12 @@ from hashlib import blake2b
 
 from ulid import ULID, base32
 
+_FIVE_BITS_AS_A_DIGIT = base32.ENCODE.encode() * 8
+
 
 def new_id(now: int) -> str:
     # All 80 bits are drawn afresh, since a counter would repeat after a fork.
-    return _timestamp(now // 1000) + base32.encode_randomness(os.urandom(10))
+    return _timestamp(now // 1000) + os.urandom(16).translate(_FIVE_BITS_AS_A_DIGIT).decode()
 
 
 @lru_cache(maxsize=1)

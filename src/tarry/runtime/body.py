@@ -41,7 +41,6 @@ class Body:
         workflow: WorkflowSpec,
         run_id: str,
         created: events.RunCreated,
-        *,
         stored: int,
         applied: int,
         choices: Choices,
@@ -50,9 +49,7 @@ class Body:
         self.workflow = workflow
         self.created = created
         loop = Loop(self, int.from_bytes(created.seed[:4]))  # type: ignore[abstract]
-        self.journal = journal = Journal(
-            run_id, workflow.name, loop, stored=stored, applied=applied
-        )
+        self.journal = journal = Journal(run_id, workflow.name, loop, stored, applied)
         self.steps = StepCalls(journal)
         self.timers = Timers(journal)
         self.calls = StoreCalls(journal)
@@ -78,8 +75,10 @@ class Body:
 
     def drop(self) -> None:
         self.journal.loop.drop()
-        for part in (self.journal, self.steps, self.timers, self.hooks):
-            part.clear()
+        self.journal.clear()
+        self.steps.clear()
+        self.timers.clear()
+        self.hooks.clear()
 
     # From the log.
 
@@ -117,7 +116,7 @@ class Body:
                 journal.thaw()
                 if self._main is not None and not journal.finished:
                     self._run(self._main.cancel)
-        elif journal.loop.ready and not journal.finished:
+        elif not journal.finished:
             self._run()
 
     def _run(self, first: Callable[[], object] | None = None) -> None:
@@ -129,7 +128,7 @@ class Body:
             self._end_with(endings.failed(error))
 
     def _start_main(self) -> None:
-        self._main = self.journal.loop.create_task(self._call_function())
+        self._main = self.journal.loop.start(self._call_function(), {})
 
     async def _call_function(self) -> tuple[Any, BaseException | None]:
         try:

@@ -1,9 +1,11 @@
 """Finds the workflow or the step that is running now."""
 
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
+
+from msgspec import Struct
 
 from tarry.errors import ContextError
 from tarry.runtime.body import Body
@@ -27,8 +29,7 @@ class StepInfo:
     step_started_at: datetime  # of the first attempt
 
 
-@dataclass(slots=True)
-class StepScope:
+class StepScope(Struct):
     """One attempt at a step."""
 
     run_id: str
@@ -41,15 +42,14 @@ class StepScope:
     worker_id: str | None = None  # None in a plain call, outside any run
     trace: str | None = None
     # Buffered writers, by what they write to. Each is emptied before the attempt is recorded.
-    writers: dict[Any, Any] = field(default_factory=dict)
+    writers: dict[Any, Any] = {}
 
 
 step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", default=None)
 
 
 def body_or_none() -> Body | None:
-    body: Body | None = running.owner
-    return body
+    return running.owner  # type: ignore[no-any-return]
 
 
 def body_for(call: str) -> Body:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-import secrets
+import os
 import sys
 import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping
@@ -100,7 +100,7 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             ids.new_id(now),
             self.name,
             arguments,
-            entropy=secrets.token_bytes(48),
+            entropy=os.urandom(48),
             key=key,
             delay=options.delay,
             timeout=options.timeout,

@@ -49,7 +49,8 @@ def apply(body: Body, event: events.AnyEvent, is_new: bool) -> None:
         handle(body if part is None else getattr(body, part), event)
     except Mismatch as mismatch:
         raise diverged(body.journal.run_id, event, _what_the_code_does(body, mismatch)) from None
-    body.go_on()
+    if body.journal.loop.ready or body.journal.frozen:
+        body.go_on()
 
 
 def _what_the_code_does(body: Body, mismatch: Mismatch) -> str:

@@ -23,7 +23,7 @@ def generate_token(secret: bytes, hook_id: str) -> str:
 
 
 class Hooks:
-    __slots__ = ("_carried", "_conflicts", "_journal", "_make_token", "live", "tally")
+    __slots__ = ("_carried", "_journal", "_make_token", "conflicts", "live", "tally")
 
     def __init__(self, journal: Journal, make_token: TokenMaker) -> None:
         self._journal = journal
@@ -31,10 +31,10 @@ class Hooks:
         self.tally = Tally()
         self.live: dict[str, HookRecord] = {}  # by id, until the log has a conflict or a disposal
         self._carried: dict[str, HookRecord] = {}  # by token, until the body waits on it
-        self._conflicts: list[events.HookConflict] = []
+        self.conflicts: list[events.HookConflict] = []
 
     def take_conflicts(self) -> list[events.HookConflict]:
-        conflicts, self._conflicts = self._conflicts, []
+        conflicts, self.conflicts = self.conflicts, []
         return conflicts
 
     def clear(self) -> None:
@@ -75,7 +75,7 @@ class Hooks:
             raise Mismatch(str(hook), hook.site)
         journal.close(event.op)
         if type(event) is events.HookConflict and not journal.replaying:
-            self._conflicts.append(event)
+            self.conflicts.append(event)
         self.move_on(event)
 
     def on_carried(self, event: events.HookCarried) -> None:

@@ -31,14 +31,12 @@ class Journal:
     """
 
     __slots__ = (
-        *("_applied", "_operations", "_owed", "cancel", "finished", "format", "frozen", "is_new"),
+        *("_applied", "_operations", "owed", "cancel", "finished", "format", "frozen", "is_new"),
         *("issued", "log_number", "loop", "now", "position", "run_id", "started_at", "stored"),
         *("has_started", "workflow"),
     )
 
-    def __init__(
-        self, run_id: str, workflow: str, loop: Loop, *, stored: int, applied: int
-    ) -> None:
+    def __init__(self, run_id: str, workflow: str, loop: Loop, stored: int, applied: int) -> None:
         self.run_id = run_id
         self.workflow = workflow
         self.loop = loop
@@ -57,7 +55,7 @@ class Journal:
         self.finished = False
         self._operations: dict[int, Operation] = {}
         # In the order issued, until the log has it. A function gives its command at the flush.
-        self._owed: dict[int | str, Command | Callable[[], Command]] = {}
+        self.owed: dict[int | str, Command | Callable[[], Command]] = {}
 
     @property
     def replaying(self) -> bool:
@@ -121,24 +119,22 @@ class Journal:
 
     def close(self, op: int) -> None:
         self._operations.pop(op, None)
-        self._owed.pop(op, None)
+        self.owed.pop(op, None)
 
     def owe(self, key: int | str, command: Command | Callable[[], Command]) -> None:
-        self._owed[key] = command
+        self.owed[key] = command
 
     def no_longer_owe(self, key: int | str) -> None:
-        self._owed.pop(key, None)
+        self.owed.pop(key, None)
 
     def take_owed(self) -> list[Command]:
-        if not self._owed:
-            return []
-        commands = [each() if callable(each) else each for each in self._owed.values()]
-        self._owed.clear()
+        commands = [each() if callable(each) else each for each in self.owed.values()]
+        self.owed.clear()
         return commands
 
     def clear(self) -> None:
         self._operations.clear()
-        self._owed.clear()
+        self.owed.clear()
 
     # Outcomes, on their way to the body.
 

@@ -1,6 +1,6 @@
 """One run as a machine: events go in by `advance`, and an `Output` comes out. It does no I/O."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -21,10 +21,10 @@ class News(Struct, gc=False):
     """What has happened to a run, and is not yet in its log."""
 
     clock: Callable[[], int]
-    messages: Iterable[Message]  # the front of the inbox
+    messages: Collection[Message]  # the front of the inbox
     complete_at: int  # every message accepted before this time is among those, or in the log
     has_cancel: bool  # further back in the inbox, perhaps
-    outcomes: Iterable[AnyEvent]  # of attempts at steps, in the order that they ended
+    outcomes: Collection[AnyEvent]  # of attempts at steps, in the order that they ended
     cancel: events.CancelRequested | None = None  # one that goes ahead of everything else
 
 
@@ -32,18 +32,18 @@ class Output(Struct, gc=False):
     """Where the body stands, and after `News` also what it wants written."""
 
     created: events.RunCreated
-    started_at: int
-    applied: int  # events, the `facts` included
-    is_finished: bool
-    is_frozen: bool  # a cancel waits for the running steps, and no other may start
     open_steps: Mapping[int, StepCall]
     asked_about: Container[str]  # ids of hooks whose conflict the body expects
+    started_at: int = 0
+    applied: int = 0  # events, the `facts` included
+    is_finished: bool = False
+    is_frozen: bool = False  # a cancel waits for the running steps, and no other may start
     # The rest is filled in after `News` only, as nothing is written until a log is fully checked.
     messages_taken: int = 0
     outcomes_taken: int = 0
-    facts: list[AnyEvent] = []
-    commands: list[Command] = []
-    timers: list[AnyEvent] = []
+    facts: Sequence[AnyEvent] = ()
+    commands: Sequence[Command] = ()
+    timers: Sequence[AnyEvent] = ()
     closing: Closing | None = None
     changed_steps: Sequence[StepCall] = ()  # that need an attempt, or that the body gave up
     conflicts: Sequence[events.HookConflict] = ()
@@ -76,15 +76,7 @@ class Machine:
     ) -> None:
         """The log has `stored` events, and an earlier machine ran on the first `applied`."""
         internals.check()
-        self._body = Body(
-            workflow,
-            run_id,
-            created,
-            stored=stored,
-            applied=applied,
-            choices=choices,
-            make_token=make_token,
-        )
+        self._body = Body(workflow, run_id, created, stored, applied, choices, make_token)
         self._facts: list[AnyEvent] = []
 
     def advance(self, given: Iterable[AnyEvent] | News) -> Output:
@@ -92,32 +84,27 @@ class Machine:
 
         Raises ReplayDivergenceError if the body does not do what the log records.
         """
+        body = self._body
+        journal = body.journal
+        output = Output(body.created, body.steps.open, body.hooks.tally.asked_about)
         if isinstance(given, News):
-            return self._take_in(given)
-        for event in given:
-            handlers.apply(self._body, event, False)
-        return self._standing()
+            self._take_in(given, output)
+        else:
+            for event in given:
+                handlers.apply(body, event, False)
+        output.started_at, output.applied = journal.started_at, journal.position
+        if journal.finished or journal.frozen:
+            output.is_finished, output.is_frozen = journal.finished, journal.frozen
+        return output
 
     def drop(self) -> None:
         """Unwinds the body, which records nothing. The machine is of no use after this."""
         self._body.drop()
 
-    def _standing(self) -> Output:
-        body = self._body
-        journal = body.journal
-        return Output(
-            body.created,
-            journal.started_at,
-            journal.position,
-            is_finished=journal.finished,
-            is_frozen=journal.frozen,
-            open_steps=body.steps.open,
-            asked_about=body.hooks.tally.asked_about,
-        )
-
-    def _take_in(self, news: News) -> Output:
+    def _take_in(self, news: News, output: Output) -> None:
         body = self._body
         journal, tally = body.journal, body.hooks.tally
+        output.facts = self._facts = []
         if journal.format < events.FORMAT:
             # With the time of the latest event, so that the workflow's clock does not move.
             self._record(events.FormatChanged(0, journal.now, events.FORMAT))
@@ -125,30 +112,31 @@ class Machine:
             self._record(events.RunStarted(0, news.clock()))
         if news.cancel is not None:
             self._admit(news.cancel)
-        taken = self._merge(news)
-        output = self._standing()
-        output.messages_taken, output.outcomes_taken = taken
-        output.facts, self._facts = self._facts, []
-        output.commands = journal.take_owed()
+        if news.outcomes or news.messages or body.timers.deadlines or body.created.deadline:
+            self._merge(news, output)
+        if journal.owed:
+            output.commands = journal.take_owed()
         if journal.finished:
             output.commands = [each for each in output.commands if type(each) is not MakeCall]
             output.closing = self._closing()
-        else:
-            output.timers = body.timers.take_unwritten(news.clock)
-        output.changed_steps = body.steps.take_changed()
-        output.conflicts = body.hooks.take_conflicts()
-        output.next_deadline = self._next_deadline()
-        output.buffered, output.buffered_bytes = tally.buffered, tally.buffered_bytes
+        elif body.timers.unwritten:
+            output.timers = body.timers.take_unwritten(news.clock())
+        if body.steps.changed:
+            output.changed_steps = body.steps.take_changed()
+        if body.hooks.conflicts:
+            output.conflicts = body.hooks.take_conflicts()
+        if tally.buffered:
+            output.buffered, output.buffered_bytes = tally.buffered, tally.buffered_bytes
         output.choices = body.choices.made
-        return output
 
-    def _merge(self, news: News) -> tuple[int, int]:
-        """Applies messages, outcomes and timers as they happened. Counts those taken."""
-        journal, messages, outcomes = self._body.journal, iter(news.messages), iter(news.outcomes)
+    def _merge(self, news: News, output: Output) -> None:
+        """Applies messages, outcomes and timers in the order that they happened."""
+        body = self._body
+        journal, messages, outcomes = body.journal, iter(news.messages), iter(news.outcomes)
         message, outcome = next(messages, None), next(outcomes, None)
-        messages_taken = outcomes_taken = 0
         while not journal.finished:
-            deadline = self._next_deadline()
+            has_deadlines = body.timers.deadlines or body.created.deadline is not None
+            output.next_deadline = deadline = self._next_deadline() if has_deadlines else None
             if (
                 message is not None
                 and (outcome is None or message.accepted_at <= outcome.time)
@@ -158,10 +146,12 @@ class Machine:
                     self._fire(deadline)
                 else:
                     self._admit(message.event)
-                    message, messages_taken = next(messages, None), messages_taken + 1
+                    message = next(messages, None)
+                    output.messages_taken += 1
             elif outcome is not None and (deadline is None or outcome.time < deadline):
                 self._record(outcome)
-                outcome, outcomes_taken = next(outcomes, None), outcomes_taken + 1
+                outcome = next(outcomes, None)
+                output.outcomes_taken += 1
             # A timer fires only once it is certain that no message was accepted before it.
             elif deadline is not None and deadline <= (
                 news.complete_at if message is None else message.accepted_at
@@ -169,7 +159,6 @@ class Machine:
                 self._fire(deadline)
             else:
                 break
-        return messages_taken, outcomes_taken
 
     def _has_read_far_enough(self, news: News, deadline: int | None) -> bool:
         """Whether to leave further messages in the inbox for now.

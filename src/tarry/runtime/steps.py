@@ -44,27 +44,27 @@ class StepCall:
 
 
 class StepCalls:
-    __slots__ = ("_changed", "_journal", "open", "running")
+    __slots__ = ("_journal", "changed", "open", "running")
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.open: dict[int, StepCall] = {}  # with no result or failure yet
         self.running = 0
-        self._changed: dict[int, StepCall] = {}
+        self.changed: dict[int, StepCall] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self._changed)
+        return bool(self.running or self.changed)
 
     def take_changed(self) -> list[StepCall]:
         """The calls that have come to need an attempt, or have been given up."""
-        changed = [*self._changed.values()]
-        self._changed.clear()
+        changed = [*self.changed.values()]
+        self.changed.clear()
         return changed
 
     def clear(self) -> None:
         self.open.clear()
-        self._changed.clear()
+        self.changed.clear()
 
     # From the body.
 
@@ -84,7 +84,7 @@ class StepCalls:
         op = journal.next_op()
         call = StepCall(op, journal.log_number, step, arguments, journal.loop.new_future(), site)
         journal.open(op, call)
-        self.open[op] = self._changed[op] = call
+        self.open[op] = self.changed[op] = call
         try:
             return await call.future
         except asyncio.CancelledError:
@@ -95,7 +95,7 @@ class StepCalls:
     def _abandon(self, call: StepCall) -> None:
         if call.op in self.open:
             call.abandoned = True
-            self._changed[call.op] = call
+            self.changed[call.op] = call
 
     # From the log.
 
@@ -103,23 +103,26 @@ class StepCalls:
         call = self._journal.expect(event.op, StepCall)
         recorded = event.arguments
         if call.step.name != event.name or not (
-            recorded is None or call.step.signature.same_call(recorded, call.arguments)
+            recorded is None
+            or recorded == call.arguments
+            or call.step.signature.same_call(recorded, call.arguments)
         ):
             raise Mismatch(str(call), call.site)
-        self._set_running(call, True)
+        self.running += not call.running
+        call.running = True
         call.attempt = event.attempt
         call.starts += 1
         call.started_at = call.started_at or event.time
         if not call.abandoned:
-            self._changed.pop(call.op, None)
+            self.changed.pop(call.op, None)
 
     def on_retrying(self, event: events.StepRetrying) -> None:
         call = self._journal.expect(event.op, StepCall)
-        self._set_running(call, False)
+        self._stop_running(call)
         call.retry_at = event.retry_at
         if event.failure is None:
             call.attempt -= 1
-        self._changed[call.op] = call
+        self.changed[call.op] = call
 
     def on_completed(self, event: events.StepCompleted) -> None:
         call = self._settle(event.op)
@@ -145,8 +148,8 @@ class StepCalls:
             if call.op >= event.first_op and not call.starts:
                 call.log = event.log
         for op in filter(self.open.__contains__, event.steps):
-            call = self._changed[op] = self.open[op]
-            self._set_running(call, False)
+            call = self.changed[op] = self.open[op]
+            self._stop_running(call)
             call.forgiven, call.retry_at = call.attempt, 0
 
     def on_cancel_requested(self) -> None:
@@ -156,12 +159,12 @@ class StepCalls:
 
     def _settle(self, op: int) -> StepCall:
         call = self._journal.expect(op, StepCall)
-        self._set_running(call, False)
+        self._stop_running(call)
         self._journal.close(op)
         del self.open[op]
-        self._changed.pop(op, None)
+        self.changed.pop(op, None)
         return call
 
-    def _set_running(self, call: StepCall, running: bool) -> None:
-        self.running += running - call.running
-        call.running = running
+    def _stop_running(self, call: StepCall) -> None:
+        self.running -= call.running
+        call.running = False

@@ -39,39 +39,37 @@ class Timer(Handle):
 
 
 class Timers:
-    __slots__ = ("_deadlines", "_journal", "_live", "_unwritten")
+    __slots__ = ("_journal", "_live", "deadlines", "unwritten")
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._live: set[int] = set()
-        self._unwritten: dict[int, Timer] = {}
+        self._live: dict[int, None] = {}
+        self.unwritten: dict[int, Timer] = {}
         # A heap of (deadline, op). A cancelled timer stays in it until it is in the way.
-        self._deadlines: list[tuple[int, int]] = []
+        self.deadlines: list[tuple[int, int]] = []
 
     def earliest(self) -> tuple[int, int] | None:
         """The deadline and the operation of the first recorded timer that is still live."""
-        deadlines = self._deadlines
+        deadlines = self.deadlines
         while deadlines and deadlines[0][1] not in self._live:
             heapq.heappop(deadlines)
         return deadlines[0] if deadlines else None
 
-    def take_unwritten(self, clock: Callable[[], int]) -> list[events.AnyEvent]:
+    def take_unwritten(self, now: int) -> list[events.AnyEvent]:
         """A timer counts from when it is recorded, so catching up cannot make it expire at once."""
-        if not self._unwritten:
-            return []
-        timers, self._unwritten, now = self._unwritten.values(), {}, clock()
+        timers, self.unwritten = self.unwritten.values(), {}
         return [events.WaitCreated(0, now, each.op, each.span.deadline(now)) for each in timers]
 
     def clear(self) -> None:
-        self._unwritten.clear()
+        self.unwritten.clear()
 
     # From the body.
 
     def start(self, span: Span, callback: Callback, site: str) -> Timer:
         timer = Timer(self, self._journal, span, callback, site)
         self._journal.open(timer.op, timer)
-        self._live.add(timer.op)
-        self._unwritten[timer.op] = timer
+        self._live[timer.op] = None
+        self.unwritten[timer.op] = timer
         return timer
 
     def sleep(self, span: Span) -> Coroutine[Any, Any, None]:
@@ -89,8 +87,8 @@ class Timers:
 
     def forget(self, op: int) -> None:
         self._journal.close(op)
-        self._live.discard(op)
-        self._unwritten.pop(op, None)
+        self._live.pop(op, None)
+        self.unwritten.pop(op, None)
 
     # From the log.
 
@@ -99,10 +97,10 @@ class Timers:
         if event.op < journal.issued and journal.operation(event.op) is None:
             return  # the body has cancelled it since
         journal.expect(event.op, Timer)
-        self._unwritten.pop(event.op, None)
-        heapq.heappush(self._deadlines, (event.deadline, event.op))
-        if len(self._deadlines) > 64 + 2 * len(self._live):
-            self._deadlines = sorted(each for each in self._deadlines if each[1] in self._live)
+        self.unwritten.pop(event.op, None)
+        heapq.heappush(self.deadlines, (event.deadline, event.op))
+        if len(self.deadlines) > 64 + 2 * len(self._live):
+            self.deadlines = sorted(each for each in self.deadlines if each[1] in self._live)
 
     def on_completed(self, event: events.WaitCompleted) -> None:
         journal = self._journal

@@ -1,10 +1,15 @@
 """A worker's hold on a run: what it gets when it takes one, and what it shows with each write."""
 
+from operator import attrgetter
+
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from tarry.model.events import AnyEvent, CancelRequested
 from tarry.model.inbox import InboxPage
 from tarry.store.rows import RunRow
+
+_fenced_columns = attrgetter("id", "owner", "epoch", "log", "length", "mail_taken")
 
 
 class Stale(Struct):
@@ -26,10 +31,10 @@ class Fence(Struct, frozen=True, gc=False):
 
     @classmethod
     def of(cls, run: RunRow) -> "Fence":
-        return cls(run.id, run.owner, run.epoch, run.log, run.length, run.mail_taken)
+        return cls(*_fenced_columns(run))
 
     def holds_for(self, run: RunRow) -> bool:
-        return self == Fence.of(run)
+        return astuple(self) == _fenced_columns(run)
 
     def is_ahead_of(self, run: RunRow | None) -> bool:
         """Whether the store has lost commits. Otherwise these numbers only ever rise."""

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from tarry import logs, telemetry
@@ -23,6 +24,7 @@ T = TypeVar("T")
 # Gets the answer, or the exception that stands for it.
 Callback = Callable[[Any], None]
 _Batch = list[tuple[Request[Any], Callback]]
+_REQUEST = itemgetter(0)
 
 
 def pause_after(failures: int) -> float:
@@ -97,7 +99,7 @@ class Store:
         self._queue.append((request, callback))
         if not self._committing:
             self._committing = True
-            self.soon(self._gather, 0)
+            self.soon(self._gather, 1)
 
     async def call(self, request: Request[T]) -> T:
         """Submits a request that is safe to repeat, and repeats it for a while if need be."""
@@ -138,15 +140,16 @@ class Store:
         if seen < len(self._queue) < bounds.BATCH_REQUESTS:
             self.soon(self._gather, len(self._queue))
             return
-        batch: _Batch = []
+        batch: _Batch = [self._queue.popleft()]
         size = 0
-        while self._queue and len(batch) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
+        while self._queue and len(batch) < bounds.BATCH_REQUESTS:
+            if (size := size + batch[-1][0].size) >= bounds.BATCH_BYTES:
+                break
             batch.append(self._queue.popleft())
-            size += batch[-1][0].size
         self._commit(batch)
 
     def _commit(self, batch: _Batch) -> None:
-        work = Transaction([request for request, _ in batch], self.clock.now, self._last_created)
+        work = Transaction([*map(_REQUEST, batch)], self.clock.now, self._last_created)
         self.backend.transact(work, partial(self._committed, batch))
 
     def _committed(self, batch: _Batch, outcome: Outcome | StoreError) -> None:
@@ -170,9 +173,7 @@ class Store:
         self.commits += bool(outcome.writes)
         self._safely(self._report, outcome)
         notices, notify, delivered = outcome.tx.notices, self.switchboard.notify, 0
-        for (_, callback), answer, upto in zip(
-            batch, outcome.answers, outcome.notices_upto, strict=True
-        ):
+        for (_, callback), answer, upto in zip(batch, outcome.answers, outcome.notices_upto):  # noqa: B905
             while delivered < upto:
                 self._safely(notify, notices[delivered])
                 delivered += 1

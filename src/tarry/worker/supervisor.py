@@ -57,15 +57,8 @@ class Supervisor:
         make_steps = partial(RunSteps, self.runner, self.gates)
 
         def make_actor(run_id: str) -> RunActor:
-            return RunActor(
-                run_id,
-                tokens=tokens,
-                home=self.residents,
-                make_steps=make_steps,
-                outfit=self.outfitter.outfit,
-                watchdog=self._watchdog,
-                trouble=self._trouble,
-            )
+            home, outfit = self.residents, self.outfitter.outfit
+            return RunActor(run_id, tokens, home, make_steps, outfit, self._trouble)
 
         self.residents = Residents(workflows, settings, self.lease, self._progress, make_actor)
         self.outfitter = Outfitter(store, workflows, self.residents, peers)

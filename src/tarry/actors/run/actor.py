@@ -1,9 +1,11 @@
 """Carries out the actions that the cycle names."""
 
 import asyncio
+import inspect
 import logging
 from collections.abc import Callable, Coroutine
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from tarry import logs
@@ -30,6 +32,9 @@ from tarry.store.store import pause_after
 from tarry.store.waking.notices import RunLeft
 
 Found = tuple[Message, Any] | None  # what an action tells its own actor next
+# Those of every turn. An enum's members are slow to look up.
+_WAKE, _DUE, _NEEDS_FLUSH = Message.WAKE, Message.DUE, Message.NEEDS_FLUSH
+_COMMITTED, _CAUGHT_UP = Message.COMMITTED, (Message.CAUGHT_UP, None)
 _HANGS_BEFORE_FAILING = 3
 _SET_ASIDE_FOR = 60 * SECOND
 _PERMIT_LOOK_AGAIN_IN = 10 * SECOND
@@ -47,25 +52,23 @@ class RunActor:
     __slots__ = (
         *("_alarm", "_applied", "_cancel", "_committed", "_conflicts", "_failed_drains"),
         *("_failures", "_flush", "_home", "_hung", "_inbox", "_machine", "_outfit", "_output"),
-        *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble", "_watchdog"),
+        *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble"),
         *("phase", "run_id"),
     )
 
     def __init__(
         self,
         run_id: str,
-        *,
         tokens: TokenActors,
         home: ports.Home,
         make_steps: ports.StepsMaker,
         outfit: ports.Outfit,
-        watchdog: ports.Watchdog,
         trouble: ports.Trouble,
     ) -> None:
         self.run_id = run_id
         self.phase = Phase.NEW
         self._tokens, self._store = tokens, tokens.store
-        self._home, self._outfit, self._watchdog, self._trouble = home, outfit, watchdog, trouble
+        self._home, self._outfit, self._trouble = home, outfit, trouble
         self._steps = make_steps(run_id, self.wake)
         self._inbox = Inbox()
         self._alarm = RunAlarm(self._store.clock)
@@ -94,8 +97,9 @@ class RunActor:
         self._tell(Message.TAKEN, taken)
 
     def wake(self) -> None:
-        if CYCLE[self.phase][Message.WAKE][0] is not self.phase:
-            self._tell(Message.WAKE)
+        """No move for this message runs a body or finds anything more, so it takes a short way."""
+        self.phase, action = _MOVES[self.phase][_WAKE]
+        action(self, None)
 
     def alert(self, page: InboxPage | None) -> None:
         """The inbox has more. With None, the store must be asked."""
@@ -115,17 +119,13 @@ class RunActor:
     # The cycle.
 
     def _tell(self, message: Message, detail: Any = None) -> None:
-        outer = self._watchdog.watch(self)
-        try:
-            found: Found = message, detail
-            while found is not None:
-                self.phase, action = CYCLE[self.phase][found[0]]
-                try:
-                    found = _ACTIONS[action](self, found[1])
-                except BaseException as error:
-                    found = self._message_for(error), error
-        finally:
-            self._watchdog.watch(outer)
+        found: Found = message, detail
+        while found is not None:
+            self.phase, action = _MOVES[self.phase][found[0]]
+            try:
+                found = action(self, found[1])
+            except BaseException as error:
+                found = self._message_for(error), error
 
     def _message_for(self, error: BaseException) -> Message:
         if self._hung:
@@ -140,13 +140,14 @@ class RunActor:
         return Message.BROKE
 
     def _answered(self, success: Message, answer: Any) -> None:
-        if isinstance(answer, Exception):
-            self._trouble.store_failed(answer)
-            return self._tell(Message.STORE_FAILED, answer)
         if type(answer) is Stale:
             self._note_stale(answer)
-            return self._tell(Message.STALE)
-        self._tell(success, answer)
+            self._tell(Message.STALE)
+        elif isinstance(answer, Exception):
+            self._trouble.store_failed(answer)
+            self._tell(Message.STORE_FAILED)
+        else:
+            self._tell(success, answer)
 
     def _note_stale(self, stale: Stale) -> None:
         self._cancel = stale.cancel
@@ -222,7 +223,7 @@ class RunActor:
             return self._read_log(run, output.applied)
         self._steps.adopt(output)
         self._steps.launch(output)
-        return Message.CAUGHT_UP, None
+        return _CAUGHT_UP
 
     def _advance(self, given: list[events.AnyEvent] | News) -> Output:
         assert self._machine is not None
@@ -239,9 +240,12 @@ class RunActor:
 
     # Turns and flushes.
 
-    def _schedule_turn(self, _: object) -> Found:
+    def _end_rest(self, _: object) -> Found:
         self._home.working(self)
-        self._store.soon(self._tell, Message.DUE)
+        return self._schedule_turn(None)
+
+    def _schedule_turn(self, _: object) -> Found:
+        self._store.soon(self._tell, _DUE)
         return None
 
     def _turn(self, _: object) -> Found:
@@ -254,21 +258,20 @@ class RunActor:
                 inbox.messages,
                 inbox.complete_at,
                 inbox.has_cancel,
-                steps.outcomes(),
+                steps.outcomes,
                 self._cancel,
             )
         )
-        now, taken = clock(), inbox.take(output.messages_taken)
-        if self._store.telemetry is not None:
+        now = clock()
+        taken = inbox.take(output.messages_taken) if output.messages_taken else ()
+        if taken and self._store.telemetry is not None:
             for message in taken:
                 self._store.telemetry.woke(now - message.accepted_at)
         for conflict in output.conflicts:
             self._conflicts[conflict.hook_id] = conflict
         starts = steps.reserve(output, now)
-        flush = flushes.next_flush(
-            self._committed, output, inbox, taken=taken, step_starts=starts, now=now
-        )
-        return (Message.NOTHING_TO_WRITE, None) if flush is None else (Message.NEEDS_FLUSH, flush)
+        flush = flushes.next_flush(self._committed, output, inbox, taken, starts, now)
+        return (Message.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
 
     def _submit_flush(self, flush: Flush) -> Found:
         if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):
@@ -278,17 +281,22 @@ class RunActor:
             self._outfit(flush, self._output.created.trace)
         self._flush = flush
         self._inbox.asking_the_store()
-        self._tokens.flush(flush, partial(self._answered, Message.COMMITTED))
+        self._tokens.flush(flush, partial(self._answered, _COMMITTED))
         return None
 
     def _apply_answer(self, answer: Flushed) -> Found:
         flush, self._flush, self._failures = self._flush, None, 0
         assert flush is not None
         if (telemetry := self._store.telemetry) is not None:
-            logged = flush.facts + answer.events + ([flush.closing.ending] if flush.closing else [])
+            logged = [
+                *flush.facts,
+                *answer.events,
+                *([flush.closing.ending] if flush.closing else ()),
+            ]
             telemetry.flushed(self.run_id, self._output.created, logged, self._store.clock.now())
         self._committed.now_has(flush, answer)
-        self._steps.committed(self._output.outcomes_taken)
+        if self._output.outcomes_taken:
+            self._steps.committed(self._output.outcomes_taken)
         if flush.closing is not None:
             for event in answer.events:
                 if type(event) is events.HookConflict:
@@ -299,8 +307,9 @@ class RunActor:
         if answer.inbox is not None:
             self._inbox.add(answer.inbox)
         # The turn comes after the steps' first moves, so that a quick one shares the next commit.
-        self._steps.launch(self._advance(answer.events))
-        return Message.CAUGHT_UP, None
+        if answer.events:
+            self._steps.launch(self._advance(answer.events))
+        return _CAUGHT_UP
 
     def _rest(self, _: object) -> Found:
         steps = self._steps
@@ -358,7 +367,7 @@ class RunActor:
 
     def _fail(self, ending: events.RunFailed) -> Found:
         flush = flushes.failure(self._committed.fence, ending)
-        self._tokens.flush(flush, partial(self._answered, Message.COMMITTED))
+        self._tokens.flush(flush, partial(self._answered, _COMMITTED))
         return None
 
     def _release(self, _: object) -> Found:
@@ -389,10 +398,20 @@ class RunActor:
             self._task.cancel()
         self._alarm.set(None, self.wake)
         self._steps.close()
-        self._report_conflicts()
+        if self._conflicts:
+            self._report_conflicts()
         self._drop_machine()
         self._store.switchboard.notify(RunLeft(self.run_id))  # a caller may count on it being here
         return None
+
+
+def at_work(frame: FrameType | None) -> tuple[RunActor, FrameType] | None:
+    """The innermost actor on a stack, as one may evict another, and the frame of its message."""
+    while frame is not None:
+        if frame.f_code is RunActor._tell.__code__:
+            return inspect.getargvalues(frame).locals["self"], frame
+        frame = frame.f_back
+    return None
 
 
 _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
@@ -400,6 +419,7 @@ _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
     Action.RETAKE: RunActor._retake,
     Action.LOAD: RunActor._load,
     Action.REPLAY: RunActor._replay,
+    Action.END_REST: RunActor._end_rest,
     Action.SCHEDULE_TURN: RunActor._schedule_turn,
     Action.TURN: RunActor._turn,
     Action.FLUSH: RunActor._submit_flush,
@@ -413,4 +433,8 @@ _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
     Action.RELEASE_NOW: RunActor._release_now,
     Action.SET_ASIDE: RunActor._set_aside,
     Action.LEAVE: RunActor._leave,
+}
+_MOVES = {
+    phase: {message: (to, _ACTIONS[action]) for message, (to, action) in moves.items()}
+    for phase, moves in CYCLE.items()
 }

@@ -63,6 +63,7 @@ class Action(StrEnum):
     RETAKE = auto()
     LOAD = auto()
     REPLAY = auto()
+    END_REST = auto()
     SCHEDULE_TURN = auto()
     TURN = auto()
     FLUSH = auto()
@@ -125,7 +126,7 @@ _BY_PHASE: dict[Phase, dict[Message, Move]] = {
         M.ENDED: (P.GONE, A.LEAVE),
     },
     P.RESTING: {
-        M.WAKE: (P.SCHEDULED, A.SCHEDULE_TURN),
+        M.WAKE: (P.SCHEDULED, A.END_REST),
         M.EVICT: (P.RELEASING, A.RELEASE),
     },
     P.BACKING_OFF: {

@@ -1,5 +1,7 @@
 """Whether a turn needs a flush, and what goes in it. No I/O."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from tarry.actors.run.inbox import Inbox
@@ -42,12 +44,11 @@ def next_flush(
     committed: Committed,
     output: Output,
     inbox: Inbox,
-    *,
-    taken: list[Message],
+    taken: Sequence[Message],
     step_starts: list[AnyEvent],
     now: int,
 ) -> Flush | None:
-    starts = output.timers + step_starts
+    starts = [*output.timers, *step_starts] if output.timers else step_starts
     has_writes = output.facts or output.commands or starts or output.closing
     # Only the store can tell whether a payload came before a deadline that has passed.
     is_overdue = output.next_deadline is not None and output.next_deadline <= now

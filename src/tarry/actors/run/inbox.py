@@ -30,9 +30,8 @@ class Inbox:
         return self.messages[0].seq if self.messages else self._cursor
 
     def start_over(self, page: InboxPage) -> None:
-        self._cursor, self.has_cancel = page.first, False
+        self._cursor, self._bytes, self.has_cancel = page.first, 0, False
         self.messages.clear()
-        self._bytes = 0
         self.add(page)
 
     def add(self, page: InboxPage | None) -> None:
@@ -41,9 +40,14 @@ class Inbox:
             self.is_behind = True
             return
         messages = self.messages
+        if page.end == self._cursor == page.first and page.complete_at:  # nothing new
+            self.complete_at = page.complete_at
+            return
         while messages and messages[-1].seq >= page.first:
             self._bytes -= messages.pop().size
-        if len(messages) >= bounds.INBOX_MESSAGES or self._bytes >= bounds.INBOX_BYTES:
+        if messages and (
+            len(messages) >= bounds.INBOX_MESSAGES or self._bytes >= bounds.INBOX_BYTES
+        ):
             page = InboxPage(page.first, page.first, [], None, page.has_cancel)
         for message in page.messages:
             messages.append(message)
@@ -54,8 +58,9 @@ class Inbox:
         self.is_behind |= page.complete_at is None
 
     def take(self, count: int) -> list[Message]:
-        taken = [self.messages.popleft() for _ in range(count)]
-        for message in taken:
+        taken = []
+        for _ in range(count):
+            taken.append(message := self.messages.popleft())
             self._bytes -= message.size
         return taken
 

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextvars import Context, copy_context
+from itertools import filterfalse
 from typing import Any, Protocol
 
 from tarry.runtime.loop import internals, refusals, unwinding
@@ -88,8 +89,7 @@ class Loop(asyncio.AbstractEventLoop):
     def wind_down(self) -> None:
         """Cancels the tasks and closes the generators that a finished body left behind."""
         self._stopping = False
-        left = [task for task in self._tasks if not task.done()]
-        if left:
+        if left := [*filterfalse(Task.done, self._tasks)]:
             self.run(lambda: [task.cancel() for task in left])
         if self._generators:
             self.run(lambda: [self.create_task(unwinding.close(g)) for g in self._generators[:]])
@@ -97,7 +97,7 @@ class Loop(asyncio.AbstractEventLoop):
     def drop(self) -> None:
         """Unwinds whatever still waits."""
         self.closed = self._stopping = True
-        if self._generators or not all(task.done() for task in self._tasks):
+        if self._generators or not all(map(Task.done, self._tasks)):
             with unwinding.quietly():
                 self.run(self._unwind_all)
         self.ready.clear()
@@ -157,14 +157,14 @@ class Loop(asyncio.AbstractEventLoop):
             return self.new_future()  # type: ignore[return-value]
         if (given := internals.given_to_as_completed(sys._getframe(1))) is not None:
             return self._task_in_given_order(coro, given)
-        return self._start(coro, options)
+        return self.start(coro, options)
 
-    def _start(self, coro: Any, options: dict[str, Any]) -> Task:
+    def start(self, coro: Any, options: dict[str, Any]) -> Task:
         self._owner.starting_task()
         self._rank += 1
         if options.get("context") is None:
             options["context"] = copy_context()
-        task = Task(self._rank, coro, loop=self, **options)
+        task = Task(self._rank, coro, self, options)
         self._tasks.append(task)
         self._forget_finished()
         return task
@@ -175,14 +175,14 @@ class Loop(asyncio.AbstractEventLoop):
         if not self._started_early:
             if not isinstance(given, _ORDERED):
                 if awaitable is not coro:  # a hook's own hash keeps the order
-                    return self._start(_await(awaitable), {})
+                    return self.start(_await(awaitable), {})
                 refusals.as_completed([coro], "a generator or a set of coroutines")
             new = [each for each in dict.fromkeys(given) if not asyncio.isfuture(each)]
             if sum(asyncio.isfuture(each) and each.done() for each in given) > 1:
                 refusals.as_completed(new, "finished tasks that are mixed with coroutines")
             for each in new:
                 is_bare = asyncio.iscoroutine(each)
-                self._started_early[id(each)] = self._start(each if is_bare else _await(each), {})
+                self._started_early[id(each)] = self.start(each if is_bare else _await(each), {})
         return self._started_early.pop(id(awaitable))
 
     def call_soon(  # type: ignore[override]
@@ -223,8 +223,7 @@ class Loop(asyncio.AbstractEventLoop):
     def is_closed(self) -> bool:
         return self.closed
 
-    def get_debug(self) -> bool:
-        return False
+    get_debug = staticmethod(bool)  # gives False, and every future asks
 
     def get_task_factory(self) -> None:
         return None

@@ -19,10 +19,12 @@ class Future(asyncio.Future[Any]):
 class Task(asyncio.Task[Any]):
     __slots__ = ("context", "rank")
 
-    def __init__(self, rank: int, coro: Coroutine[Any, Any, Any], **options: Any) -> None:
+    def __init__(
+        self, rank: int, coro: Coroutine[Any, Any, Any], loop: Any, options: dict[str, Any]
+    ) -> None:
         self.rank = rank
         self.context: Context = options["context"]
-        super().__init__(coro, **options)
+        asyncio.Task.__init__(self, coro, loop=loop, **options)
 
     def __hash__(self) -> int:
         return self.rank

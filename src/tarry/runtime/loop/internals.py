@@ -11,7 +11,7 @@ import platform
 import sys
 from collections.abc import Callable, Collection, Coroutine, Generator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from types import FrameType
 from typing import Any
 
@@ -36,6 +36,20 @@ def limit_reads(connection: Any, size: int) -> None:
     """asyncio allocates 256 KiB for each read and then shrinks it, which fragments the heap."""
     with suppress(AttributeError):  # uvloop reads into one buffer
         connection._transport.max_size = size
+
+
+def run_without_task(work: Any, then: Callable[[], None], finished: object = None) -> None:
+    """Runs a coroutine that awaits only futures, and calls back from a plain loop callback.
+
+    It begins at once and cannot be cancelled. A task would take three more turns of the loop.
+    """
+    try:
+        work.send(None).add_done_callback(partial(run_without_task, work, then))
+    except StopIteration:
+        pass
+    else:
+        return
+    then()
 
 
 def waited_on(caller: FrameType) -> Collection[Any]:
@@ -152,8 +166,14 @@ def _as_completed_shows_what_is_done(probe: _Probe) -> bool:
     return bool(probe.seen["finished"] == len(futures))
 
 
+def _a_future_yields_itself(probe: _Probe) -> bool:
+    future = probe.create_future()
+    return next(future.__await__()) is future
+
+
 _ASSUMPTIONS: dict[str, Callable[[_Probe], bool]] = {
     "the running loop": lambda probe: asyncio.get_running_loop() is probe,
+    "awaiting a future": _a_future_yields_itself,
     "wait": _wait_shows_its_futures,
     "the argument of as_completed": _as_completed_shows_its_argument,
     "the futures of as_completed": _as_completed_shows_what_is_done,

@@ -53,7 +53,7 @@ async def _write(connection: Connection, writes: list[Write]) -> None:
 def _in_statements(writes: list[Write]) -> list[list[Write]]:
     """All in one round trip, unless that would be too large."""
     if sum(_weight(write) for write in writes) < _STATEMENT_BYTES:
-        return [writes]
+        return [writes] if writes else []
     return [[replace(write, rows=[row])] for write in writes for row in write.rows]
 
 

@@ -1,6 +1,7 @@
 """The store's decisions on a body's commands."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any, cast
 
 from msgspec import msgpack
@@ -18,7 +19,7 @@ from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import Replied
 
 
-def want_rows(rows: Loaded, commands: list[Command]) -> None:
+def want_rows(rows: Loaded, commands: Sequence[Command]) -> None:
     for command in commands:
         if type(command) is CreateHook or type(command) is DisposeHook:
             rows.want(TokenRow, command.token)
@@ -38,7 +39,7 @@ def answer_ask(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
 class Decisions:
     """Decides a flush's commands one by one, in the order that the body issued them."""
 
-    def __init__(self, tx: Tx, run: RunRow, commands: list[Command]) -> None:
+    def __init__(self, tx: Tx, run: RunRow, commands: Sequence[Command]) -> None:
         self.events: list[events.AnyEvent] = []
         self.took_from_inbox = False
         self._tx, self._run = tx, run
@@ -51,19 +52,19 @@ class Decisions:
             self._decide(command)
 
     def _decide(self, command: Command) -> None:
-        match command:
-            case CreateHook():
-                self.events.append(claims.claim(self._tx, self._run, command))
-                if type(self.events[-1]) is events.HookConflict:
-                    self._conflicted.add(command.hook_id)
-            case DisposeHook() if command.hook_id not in self._conflicted:
+        if type(command) is CreateHook:
+            self.events.append(claims.claim(self._tx, self._run, command))
+            if type(self.events[-1]) is events.HookConflict:
+                self._conflicted.add(command.hook_id)
+        elif type(command) is DisposeHook:
+            if command.hook_id not in self._conflicted:
                 self._dispose(command)
-            case Reply():
-                self._reply(command)
-            case MakeCall():
-                self._call(command)
-            case CancelChildren():
-                ending.cancel_children(self._tx, self._run, command.reason)
+        elif type(command) is Reply:
+            self._reply(command)
+        elif type(command) is MakeCall:
+            self._call(command)
+        elif type(command) is CancelChildren:
+            ending.cancel_children(self._tx, self._run, command.reason)
 
     def _dispose(self, dispose: DisposeHook) -> None:
         tx, run, token = self._tx, self._run, dispose.token

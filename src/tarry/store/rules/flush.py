@@ -1,5 +1,6 @@
 """A run's flush: its facts, the store's decisions on its commands, and perhaps its ending."""
 
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from msgspec import Struct, field
@@ -19,7 +20,7 @@ from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
 
-class Flushed(Struct):
+class Flushed(Struct, gc=False):
     fence: Fence  # for the next write
     events: list[AnyEvent]  # what the store decided, then the flush's `starts`
     are_whole: bool  # if not, their values were too much to carry: read them from the log
@@ -30,12 +31,12 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     """All that a run has to write, as one. The log gets `facts`, then decisions, then `starts`."""
 
     fence: Fence
-    facts: list[AnyEvent] = field(default_factory=list)  # which the body has already seen
-    commands: list[Command] = field(default_factory=list)
+    facts: Sequence[AnyEvent] = ()  # which the body has already seen
+    commands: Sequence[Command] = ()
     starts: list[AnyEvent] = field(default_factory=list)  # of timers and of attempts
     closing: Closing | None = None
     # The messages that have left the inbox for `facts`, and where the inbox then begins.
-    taken: list[Message] = field(default_factory=list)
+    taken: Sequence[Message] = ()
     taken_upto: int
     wants_inbox: bool = True
     # The body's state. With `applied` None no body ran, and what the last one reported holds.
@@ -56,7 +57,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         return size
 
     def tokens(self) -> dict[str, bool]:
-        """Each token that it claims, frees or sends to, and whether it claims that one."""
+        """Each token that the body creates, disposes or sends to, and whether it claims it."""
         tokens: dict[str, bool] = {}
         for command in self.commands:
             if type(command) is CreateHook:
@@ -65,9 +66,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
                 tokens.setdefault(command.token, False)
             elif type(command) is MakeCall and isinstance(command.call, Send):
                 tokens.setdefault(command.call.token, False)
-        if self.closing is not None:
-            for token, _ in (*(self.closing.hooks or ()), *self.closing.disposed):
-                tokens.setdefault(token, False)
+        for token, _ in self.closing.disposed if self.closing else ():
+            tokens.setdefault(token, False)
         return tokens
 
     def needs(self, rows: Loaded) -> None:
@@ -80,7 +80,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             if self.taken:
                 for message in inbox.in_doubt(run, self.taken):
                     rows.want(MailRow, (run.id, message.seq))
-            if self.wants_inbox:
+            if self.wants_inbox and self.taken_upto < run.mail_end:
                 inbox.want_page(rows, run, self.taken_upto)
             if self.closing is not None:
                 ending.want_watchers(rows, run)
@@ -98,7 +98,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         if self.commands:
             made = decisions.Decisions(tx, run, self.commands)
             decided, wants_inbox = made.events + decided, wants_inbox or made.took_from_inbox
-        logged = self.facts + decided
+        logged = [*self.facts, *decided]
         if self.closing is not None:
             _close(tx, run, self.closing, logged)
             return Flushed(Fence.of(run), decided, False, None)
@@ -117,9 +117,9 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
         if self.choices is not None:
             run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
-        if self.facts and run.packed_extras is not None and run.extras().refused_by:
+        if run.packed_extras is not None and self.facts and run.extras().refused_by:
             run.set_extras(refused_by=[])
-        for fact in self.facts:
+        for fact in self.facts if self.taken else ():
             if type(fact) is events.HookReceived and fact.asks and fact.skipped:
                 # No encoded value is empty, so this tells the asker that it was skipped.
                 decisions.answer_ask(tx, fact.token, fact.resume_id, b"")

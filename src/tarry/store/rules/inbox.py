@@ -1,6 +1,7 @@
 """A run's inbox: accepted messages, each of them an event that the log does not have yet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 from tarry.model import bounds
 from tarry.model.events import AnyEvent, CancelRequested, HookReceived, decode_event, encode
@@ -12,6 +13,7 @@ from tarry.store.waking.notices import RunAlert, RunDue, RunDueLater
 
 # The checksum is the sum of the messages' times of acceptance, kept within a database's integers.
 _CHECKSUM_MODULUS = 2**62
+_ACCEPTED_AT = attrgetter("accepted_at")
 
 
 def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) -> None:
@@ -49,9 +51,8 @@ def has_cancel(run: RunRow) -> bool:
 
 
 def want_page(rows: Loaded, run: RunRow, first: int) -> None:
-    if first < run.mail_end:
-        for seq in _page_from(run, first):
-            rows.want(MailRow, (run.id, seq))
+    for seq in _page_from(run, first):
+        rows.want(MailRow, (run.id, seq))
 
 
 def _page_from(run: RunRow, first: int) -> range:
@@ -76,21 +77,22 @@ def front(tx: Tx, run: RunRow, *, fence_moved: bool) -> InboxPage:
     return InboxPage(first, end, messages, tx.now if end == run.mail_end else None, has_cancel(run))
 
 
-def in_doubt(stored: RunRow, taken: list[Message]) -> list[Message]:
+def in_doubt(stored: RunRow, taken: Sequence[Message]) -> list[Message]:
     """Which of these a store that went back in time could have replaced, for all its row says."""
-    if stored.mail_checksum == sum([each.accepted_at for each in taken]) % _CHECKSUM_MODULUS:
+    if stored.mail_checksum == sum(map(_ACCEPTED_AT, taken)) % _CHECKSUM_MODULUS:
         return []  # they are exactly what the inbox holds
     return [each for each in taken if not each.behind_fence]
 
 
-def still_has(tx: Tx, run: RunRow, taken: list[Message]) -> bool:
+def still_has(tx: Tx, run: RunRow, taken: Sequence[Message]) -> bool:
     """Whether the messages that an actor took are the ones that the store has in those places."""
-    doubtful = in_doubt(tx.as_loaded(RunRow, run.id) or run, taken)
+    if not (doubtful := in_doubt(tx.as_loaded(RunRow, run.id) or run, taken)):
+        return True
     rows = tx.get_all(MailRow, [(run.id, each.seq) for each in doubtful])
     return [row.accepted_at for row in rows] == [each.accepted_at for each in doubtful]
 
 
-def remove_taken(tx: Tx, run: RunRow, taken: list[Message], upto: int) -> None:
+def remove_taken(tx: Tx, run: RunRow, taken: Sequence[Message], upto: int) -> None:
     """Removes the messages that the run's actor has moved into the log."""
     for message in taken:
         tx.delete(MailRow, (run.id, message.seq))

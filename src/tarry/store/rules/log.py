@@ -14,8 +14,10 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
     """Returns whether the events are whole. If not, some of their values are only stand-ins."""
     if not events:
         return True
-    for seq, event in enumerate(events, run.length):
+    seq = run.length
+    for event in events:
         event.seq = seq
+        seq += 1
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
     return _add_rows(tx, run, events)
@@ -25,13 +27,16 @@ def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
     count, each = len(events), bounds.LOG_ROW_EVENTS
     if count <= each:
         data, each = encode(events), 1
-        if (size := tx.bulk.size_of(data)) <= bounds.LOG_ROW_BYTES or count == 1:
+        size = tx.bulk.size_of(data) if tx.bulk.has_stand_ins else len(data)
+        if size <= bounds.LOG_ROW_BYTES or count == 1:
             run.length += count
             run.size += size
             tx.add((run.id, run.log, run.length), LogRow(run.id, run.log, run.length, data))
-            return tx.bulk.is_whole(data)
-    whole = [_add_rows(tx, run, events[first : first + each]) for first in range(0, count, each)]
-    return all(whole)
+            return not tx.bulk.has_stand_ins or tx.bulk.is_whole(data)
+    are_whole = True
+    for first in range(0, count, each):
+        are_whole &= _add_rows(tx, run, events[first : first + each])
+    return are_whole
 
 
 def begin_another(run: RunRow) -> None:

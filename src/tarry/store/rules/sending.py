@@ -78,18 +78,15 @@ class Send(CallRequest[HookInfo | None]):
         token = rows.peek(TokenRow, self.token)
         if token is not None and token.live:
             rows.want(RunRow, token.run_id)
-        if self._may_be_known:
+        if self.repeated or not self.id_is_new:
             rows.want(ResumeRow, (self.token, self.resume_id))
             if token is not None and token.live:
                 rows.want(RunResumeRow, (token.run_id, self.resume_id))
 
-    @property
-    def _may_be_known(self) -> bool:
-        return self.repeated or not self.id_is_new
-
     def apply(self, tx: Tx, caller: Caller | None = None) -> HookInfo | None:
         row = tx.get(TokenRow, self.token)
-        earlier = tx.get(ResumeRow, (self.token, self.resume_id)) if self._may_be_known else None
+        is_new = self.id_is_new and not self.repeated
+        earlier = None if is_new else tx.get(ResumeRow, (self.token, self.resume_id))
         if earlier is not None:
             hook = _hook_that_got(tx, earlier, row) if earlier.run_id else None
             if earlier.run_id and hook is None:
@@ -99,18 +96,18 @@ class Send(CallRequest[HookInfo | None]):
             elif hook is not None:
                 return hook
         if row is not None and row.live and self.hook_id in (None, row.hook_id):
-            return self._deliver(tx, row)
+            return self._deliver(tx, row, is_new=is_new)
         if self.keep is None or (row is not None and row.is_retained(tx.now)):
             raise self._no_hook(tx, row)
         row = row or TokenRow(self.token)
         return self._hold(tx, row, self.keep, caller, is_held=earlier is not None)
 
-    def _deliver(self, tx: Tx, row: TokenRow) -> HookInfo:
+    def _deliver(self, tx: Tx, row: TokenRow, *, is_new: bool) -> HookInfo:
         if self.turn is not None and (self.turn.is_lost or self.turn in tx.lost_turns):
             raise OutOfTurnError
         hook = row.info()
         run, run_key = existing(tx, hook.run_id), (hook.run_id, self.resume_id)
-        if self._may_be_known and tx.get(RunResumeRow, run_key):
+        if not is_new and tx.get(RunResumeRow, run_key):
             raise HookResumeConflictError(self.resume_id, "another token of the same run")
         if row.shape != self.shape and (shape := tx.get(ShapeRow, row.shape)):
             self.check_fits(self.payload, shape.json_schema)

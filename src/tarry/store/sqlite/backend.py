@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 from collections.abc import Callable, Container
-from contextvars import Context
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,8 +30,6 @@ class Sqlite:
         self.format = FORMAT
         self._writer, self._reader = SqliteThread(path), SqliteThread(path)
         self._cached = statements.RowCache()
-        self._committing: asyncio.Task[Outcome | StoreError] | None = None
-        self._context = Context()
 
     def another(self) -> "Sqlite":
         return Sqlite(Path(self.name))
@@ -49,13 +46,7 @@ class Sqlite:
         return live
 
     def transact(self, work: Transaction, done: Callable[[Outcome | StoreError], None]) -> None:
-        def finished(task: asyncio.Task[Outcome | StoreError]) -> None:
-            self._committing = None
-            done(StoreError("The event loop is stopping.") if task.cancelled() else task.result())
-
-        committing = self._writer.attempt(partial(self._commit, work))
-        self._committing = asyncio.get_running_loop().create_task(committing)
-        self._committing.add_done_callback(finished, context=self._context)
+        self._writer.post(partial(self._commit, work), done)
 
     def _commit(self, work: Transaction, file: SqliteFile) -> Outcome:
         connection = file.connection()

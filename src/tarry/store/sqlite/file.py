@@ -19,7 +19,7 @@ _SETTINGS = """
     PRAGMA fullfsync = ON;
     PRAGMA cache_size = -8000;
     PRAGMA temp_store = MEMORY;
-    PRAGMA wal_autocheckpoint = 4000;
+    PRAGMA wal_autocheckpoint = 1000;
     PRAGMA journal_size_limit = 33554432;
 """
 

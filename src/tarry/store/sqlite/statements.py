@@ -23,12 +23,10 @@ class RowCache:
         self._known: Known = {RunRow: {}, TokenRow: {}, WorkerRow: {}}
         self._as_of: object = None
 
-    def current(self, connection: sqlite3.Connection) -> Known:
-        as_of = connection, connection.execute("PRAGMA data_version").fetchone()
-        for rows in self._known.values():
-            if as_of != self._as_of or len(rows) > bounds.CACHED_ROWS:
-                rows.clear()
-        self._as_of = as_of
+    def current(self, as_of: object) -> Known:
+        known = self._known
+        if as_of != self._as_of or len(known[RunRow]) + len(known[TokenRow]) > bounds.CACHED_ROWS:
+            self._as_of, self._known = as_of, {RunRow: {}, TokenRow: {}, WorkerRow: {}}
         return self._known
 
     def forget(self) -> None:
@@ -41,17 +39,17 @@ def transact(
     now: Callable[[], int],
     cached: RowCache,
 ) -> Outcome:
-    execute = connection.execute
+    execute = connection.cursor().execute  # one cursor for all, as each costs a little to make
     execute("BEGIN IMMEDIATE")
     try:
-        attempt = work.attempt(cached.current(connection))
+        attempt = work.attempt(cached.current((connection, *execute("PRAGMA data_version"))))
         try:
             asked = next(attempt)
             while True:
                 if isinstance(asked, Load):
                     asked = attempt.send(_load(connection, asked, now))
                 else:
-                    _write(connection, asked)
+                    _write(execute, asked)
                     asked = next(attempt)
         except StopIteration as finished:
             outcome: Outcome = finished.value
@@ -86,10 +84,13 @@ def _load(connection: sqlite3.Connection, load: Load, now: Callable[[], int]) ->
     return rows
 
 
-def _write(connection: sqlite3.Connection, writes: list[Write]) -> None:
+def _write(execute: Callable[..., object], writes: list[Write]) -> None:
     for write in writes:
+        if len(write.rows) == 1:
+            execute(_statement(write.verb, write.table, write.columns, 1), *write.rows)
+            continue
         for count, values in _in_groups(write.rows):
-            connection.execute(_statement(write.verb, write.table, write.columns, count), values)
+            execute(_statement(write.verb, write.table, write.columns, count), values)
 
 
 def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
@@ -97,8 +98,6 @@ def _in_groups(rows: list[Values]) -> list[tuple[int, Sequence[Any]]]:
 
     The counts are powers of two, so that few statements need preparing.
     """
-    if len(rows) == 1:
-        return [(1, rows[0])]
     groups: list[tuple[int, Sequence[Any]]] = []
     first = 0
     while left := len(rows) - first:

@@ -1,18 +1,24 @@
 """Runs whole functions on an aiosqlite connection's thread, so that a transaction is one hop."""
 
+import asyncio
 import os
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import aiosqlite
 
 from tarry.errors import StoreError
+from tarry.runtime.loop import internals
 from tarry.store.backend import UnavailableError
 from tarry.store.sqlite.file import SqliteFile
+from tarry.store.store import resolve
 
 T = TypeVar("T")
 
@@ -23,60 +29,67 @@ class _JobRunner(sqlite3.Connection):
     It is to no file, as the real connection must be closed around every fork.
     """
 
-    def executemany(self, unused: str, job: Any, /) -> Any:
-        job()
+    def __init__(self, run_next_job: Callable[[], None], database: str, **_: Any) -> None:
+        super().__init__(database)
+        self._run_next_job = run_next_job
+
+    def commit(self) -> None:
+        self._run_next_job()
 
 
 class SqliteThread:
+    """Jobs and results pass through queues, so aiosqlite's debug log sees none of their values."""
+
     def __init__(self, path: Path) -> None:
         self.file = SqliteFile(path)
         self.in_use = threading.Lock()
         self._runner: aiosqlite.Connection | None = None
+        self._jobs: deque[Callable[[SqliteFile], Any]] = deque()
+        self._results: deque[Any] = deque()
         with _forking:
             _THREADS.add(self)
 
     async def start(self) -> None:
         made: list[aiosqlite.Connection] = []
+        factory = partial(_JobRunner, self._run_next_job)
         # aiosqlite's thread is a daemon if the thread that makes it is one, and a client that is
         # never closed must not hang the exit.
         maker = threading.Thread(
-            target=lambda: made.append(aiosqlite.connect(":memory:", factory=_JobRunner)),
-            daemon=True,
+            target=lambda: made.append(aiosqlite.connect(":memory:", factory=factory)), daemon=True
         )
         maker.start()
         maker.join()
         self._runner = await made[0]
 
-    async def attempt(self, function: Callable[[SqliteFile], T]) -> T | StoreError:
-        """aiosqlite gets a closure, so its debug log sees no parameter and no result."""
-        result: T | StoreError = StoreError("The client is closed.")
+    def post(self, job: Callable[[SqliteFile], T], done: Callable[[T | StoreError], None]) -> None:
+        if self._runner is None:
+            asyncio.get_running_loop().call_soon(done, StoreError("The client is closed."))
+        else:
+            self._jobs.append(job)
+            internals.run_without_task(self._runner.commit(), lambda: done(self._results.popleft()))
 
-        def job() -> None:
-            nonlocal result
-            result = self._run(function)
-
-        if self._runner is not None:
-            await self._runner.executemany("", cast(Any, job))
-        return result
-
-    def _run(self, function: Callable[[SqliteFile], T]) -> T | StoreError:
+    def _run_next_job(self) -> None:
         try:
             with self.in_use:
-                return function(self.file)
+                result = self._jobs.popleft()(self.file)
         except StoreError as error:
-            return error
+            result = error
         except (sqlite3.OperationalError, OSError) as error:
-            return UnavailableError(f"The store {self.file.path} failed: {error}")
+            result = UnavailableError(f"The store {self.file.path} failed: {error}")
         except Exception as error:
-            return StoreError(f"The store {self.file.path} failed: {error!r}")
+            result = StoreError(f"The store {self.file.path} failed: {error!r}")
+        self._results.append(result)
 
-    async def call(self, function: Callable[[SqliteFile], T]) -> T:
-        if isinstance(result := await self.attempt(function), StoreError):
+    async def call(self, job: Callable[[SqliteFile], T]) -> T:
+        answered: asyncio.Future[T | StoreError] = asyncio.get_running_loop().create_future()
+        self.post(job, partial(resolve, answered))
+        if isinstance(result := await answered, StoreError):
             raise result
         return result
 
     async def close(self) -> None:
-        await self.attempt(SqliteFile.close)
+        with suppress(StoreError):
+            await self.call(SqliteFile.close)
         runner, self._runner = self._runner, None
         if runner is not None:
             await runner.close()

@@ -34,20 +34,21 @@ class _Original(NamedTuple):
 class Bulk:
     """The values that one transaction has left in the store."""
 
-    __slots__ = ("_mark", "_originals", "_prefix", "_room")
+    __slots__ = ("_mark", "_originals", "_prefix", "_room", "has_stand_ins")
 
     def __init__(self) -> None:
         self._room = bounds.LOADED_EVENT_BYTES
         self._originals: list[_Original] = []
         self._mark = self._prefix = b""
+        self.has_stand_ins = False
 
     def is_whole(self, events: bytes) -> bool:
         """Whether packed events hold no stand-in. Only those may leave the transaction."""
-        return not self._originals or self._prefix not in events
+        return not self.has_stand_ins or self._prefix not in events
 
     def size_of(self, events: bytes) -> int:
         """The size that packed events have in the store."""
-        if not self._originals:
+        if not self.has_stand_ins:
             return len(events)
         return len(events) + sum(each.extra_bytes for each in self._originals_in(events))
 
@@ -71,23 +72,21 @@ class Bulk:
 
     def write(self, writes: list[Write]) -> Exchange[None]:
         """Rows with stand-ins go first, as the other writes may delete their originals."""
-        if self._originals:
-            rest = []
-            for write in writes:
-                if write.table.holds_events and write.verb != "delete":
-                    yield from self._write_restored(write)
-                    write = replace(write, rows=[r for r in write.rows if self._is_plain(r)])
-                if write.rows:
-                    rest.append(write)
-            writes = rest
-        if writes:
-            yield writes
+        rest = []
+        for write in writes:
+            if write.table.holds_events and write.verb != "delete":
+                yield from self._write_restored(write)
+                write = replace(write, rows=[row for row in write.rows if self._is_plain(row)])
+            if write.rows:
+                rest.append(write)
+        yield rest
 
     def _is_plain(self, row: Values) -> bool:
         return type(row[-1]) is not bytes or self.is_whole(row[-1])
 
     def _with_stand_ins(self, table: type[Row], row: Values) -> Values:
-        if not self._mark:
+        if not self.has_stand_ins:
+            self.has_stand_ins = True
             self._mark = os.urandom(_MARK_BYTES)  # so that no real value passes for a stand-in
             self._prefix = msgpack.encode(self._mark + bytes(_NUMBER_BYTES))[:-_NUMBER_BYTES]
         key, first = table.key_of(row), len(self._originals)

@@ -12,11 +12,18 @@ from tarry.store.tx.loaded import NOT_LOADED
 from tarry.store.tx.operations import Write
 
 
-def differences(
-    table: type[Row], before: dict[Any, Values | None], after: dict[Any, Row | None]
-) -> list[Write]:
+def add_differences(
+    writes: list[Write],
+    table: type[Row],
+    before: dict[Any, Values | None],
+    after: dict[Any, Row | None],
+) -> None:
     """Also brings `before` up to date. A row that it lacks is new, or is deleted unseen."""
-    writes, inserted, deleted = [], [], []
+    if not before and all(after.values()):  # as for a log, which only grows
+        rows = [*map(astuple, after.values())]  # type: ignore[arg-type]
+        before.update(zip(after, rows))  # noqa: B905
+        return writes.append(Write("insert", table, table.__struct_fields__, rows))
+    inserted, deleted = [], []
     # Grouped by the columns that changed, since writing a column rewrites its indexes too.
     updated: dict[bytes, list[Values]] = {}
     for key, row in after.items():
@@ -37,7 +44,6 @@ def differences(
     for changed, rows in updated.items():
         columns, pick = _key_and_changed(table, changed)
         writes.append(Write("update", table, columns, list(map(pick, rows))))
-    return writes
 
 
 @cache

@@ -34,7 +34,7 @@ class Loaded:
         return values
 
     def peek(self, table: type[R], key: Any) -> R | None:
-        values = self.want(table, key)
+        values = self.rows[table].get(key) or self.want(table, key)
         return None if values is None else table(*values)
 
     def want_found(self, table: type[Row], column: str, value: Any) -> list[Any]:

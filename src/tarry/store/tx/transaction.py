@@ -45,11 +45,14 @@ class Transaction:
         unready = self.requests
         broken: dict[int, Exception] = {}
         while True:
-            unready = [request for request in unready if _lacks_rows(request, loaded)]
+            unready = _lacking_rows(unready, loaded)
             if loaded.wanted:
                 locked_rank = yield from self._load_next(loaded, bulk, locked_rank)
             elif outcome := self._pass(loaded, bulk, broken):
-                yield from bulk.write(outcome.writes)
+                if bulk.has_stand_ins:
+                    yield from bulk.write(outcome.writes)
+                elif outcome.writes:
+                    yield outcome.writes
                 return outcome
 
     def _load_next(self, loaded: Loaded, bulk: Bulk, locked_rank: int) -> Exchange[int]:
@@ -91,7 +94,11 @@ class Transaction:
         return None if loaded.wanted else Outcome(answers, notices_upto, tx.writes(), tx)
 
 
-def _lacks_rows(request: Request[Any], loaded: Loaded) -> bool:
-    misses = loaded.misses
-    request.needs(loaded)
-    return loaded.misses != misses
+def _lacking_rows(requests: list[Request[Any]], loaded: Loaded) -> list[Request[Any]]:
+    lacking = []
+    for request in requests:
+        misses = loaded.misses
+        request.needs(loaded)
+        if loaded.misses != misses:
+            lacking.append(request)
+    return lacking

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from tarry.model.events import AnyEvent
 from tarry.store.rows import Row, RunRow, Values
 from tarry.store.tx.bulk import Bulk
-from tarry.store.tx.differences import differences
+from tarry.store.tx.differences import add_differences
 from tarry.store.tx.loaded import NOT_LOADED, Loaded
 from tarry.store.tx.operations import DUE, Write
 from tarry.store.waking.notices import Notice
@@ -33,6 +33,7 @@ class Tx:
         self.lost_turns: set[object] = set()  # see `Turn` in rules/sending.py
         # For after the commit.
         self.notices: list[Notice] = []
+        self.notify = self.notices.append
         self.logged: list[tuple[str, str, list[AnyEvent]]] = []
         self.warnings: list[tuple[str, dict[str, Any]]] = []
         self._loaded = loaded
@@ -45,7 +46,7 @@ class Tx:
         rows = self._rows[table]
         row: R | None = rows.get(key, NOT_LOADED)
         if row is NOT_LOADED:
-            values = self._loaded.want(table, key)
+            values = self._loaded.rows[table].get(key) or self._loaded.want(table, key)
             row = rows[key] = None if values is None else table(*values)
         if self._indexes:
             self._may_change(table, key)
@@ -93,19 +94,16 @@ class Tx:
         """Deletes rows without loading them."""
         self._erased.setdefault((table, column), []).append(value)
 
-    def notify(self, notice: Notice) -> None:
-        self.notices.append(notice)
-
     def writes(self) -> list[Write]:
         """Ends the last pass. The loaded rows become what they will be once it is committed."""
-        writes = [
-            Write("delete", table, (column,), [(value,) for value in values])
-            for (table, column), values in self._erased.items()
-        ]
+        writes = []
+        for (table, column), erased in self._erased.items():
+            writes.append(Write("delete", table, (column,), [(value,) for value in erased]))
         for table, key, values in self._assumed:
             self._loaded.rows[table].setdefault(key, values)
         for table, rows in self._rows.items():
-            writes += differences(table, self._loaded.rows[table], rows)
+            if rows:
+                add_differences(writes, table, self._loaded.rows[table], rows)
         return writes
 
     def _may_change(self, table: type[Row], key: Any) -> None:

@@ -19,7 +19,7 @@ class Switchboard:
     def __init__(self, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
         self._listeners: dict[Topic, dict[Callable[[Any], None], None]] = {}
-        self._polled: dict[Watch, None] = {}
+        self._polled: dict[Callable[[], None], None] = {}
         self._poll: asyncio.TimerHandle | None = None
         self.closed = False
 
@@ -44,19 +44,19 @@ class Switchboard:
     def watch(self, *topics: Topic) -> "Watch":
         return Watch(self, topics)
 
-    def poll_soon(self, watch: "Watch") -> None:
+    def poll_soon(self, look: Callable[[], None]) -> None:
         """One timer serves all who wait, as most get a notice long before it fires."""
-        self._polled[watch] = None
+        self._polled[look] = None
         if self._poll is None:
             self._poll = asyncio.get_running_loop().call_later(self.poll_seconds, self._poll_all)
 
-    def stop_polling(self, watch: "Watch") -> None:
-        self._polled.pop(watch, None)
+    def stop_polling(self, look: Callable[[], None]) -> None:
+        self._polled.pop(look, None)
 
     def _poll_all(self) -> None:
-        watches, self._polled, self._poll = self._polled, {}, None
-        for watch in watches:
-            watch.wake()
+        looks, self._polled, self._poll = self._polled, {}, None
+        for look in looks:
+            look()
 
     def close(self) -> None:
         self.closed = True
@@ -109,12 +109,12 @@ class Watch:
         if not self._is_woken and not self._switchboard.closed:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            self._switchboard.poll_soon(self)
+            self._switchboard.poll_soon(self.wake)
             limit = None if at_most is None else loop.call_later(at_most, self.wake)
             try:
                 await self._waiter
             finally:
-                self._switchboard.stop_polling(self)
+                self._switchboard.stop_polling(self.wake)
                 if limit is not None:
                     limit.cancel()
         self._is_woken = False

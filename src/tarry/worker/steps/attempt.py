@@ -25,7 +25,6 @@ class Attempt:
         call: StepCall,
         gate: Gate | None,
         on_outcome: Callable[["Attempt"], None],
-        *,
         is_last: bool = False,
     ) -> None:
         """For the attempt that the log has running, or else for the next one."""

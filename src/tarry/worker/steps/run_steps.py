@@ -25,7 +25,7 @@ class RunSteps:
 
     __slots__ = (
         *("_attempts", "_delayed", "_gates", "_finished", "_ready", "_reserved", "_run_id"),
-        *("_runner", "_wake"),
+        *("_runner", "_wake", "outcomes"),
     )
 
     def __init__(self, runner: Runner, gates: Gates, run_id: str, wake: Callable[[], None]) -> None:
@@ -38,6 +38,7 @@ class RunSteps:
         self._attempts: dict[tuple[int, int], Attempt] = {}  # by op, and which start it is
         self._reserved: list[Attempt] = []
         self._finished: list[Attempt] = []
+        self.outcomes: list[events.AnyEvent] = []  # theirs
 
     @property
     def has_attempts(self) -> bool:
@@ -54,13 +55,12 @@ class RunSteps:
     def next_retry(self) -> int | None:
         return self._delayed[0][0] if self._delayed else None
 
-    def outcomes(self) -> list[events.AnyEvent]:
-        return [attempt.outcome for attempt in self._finished if attempt.outcome is not None]
-
     def adopt(self, replayed: Output) -> None:
         """Matches the attempts in hand to a machine that has just replayed the log."""
+        if not (replayed.open_steps or self._attempts or self._ready or self._delayed):
+            return
         earlier, self._attempts = self._attempts, {}
-        self._reserved, self._delayed, self._finished = [], [], []
+        self._reserved, self._delayed, self._finished, self.outcomes = [], [], [], []
         for queue in self._ready.values():
             queue.clear()
         for call in replayed.open_steps.values():
@@ -73,37 +73,48 @@ class RunSteps:
             self._attempts[attempt.key] = attempt
             if attempt.outcome is not None:
                 self._finished.append(attempt)
+                self.outcomes.append(attempt.outcome)
             elif not attempt.is_launched:
                 self._reserved.append(attempt)
         for attempt in earlier.values():
             attempt.disown()
 
     def _on_outcome(self, attempt: Attempt) -> None:
-        if self._attempts.get(attempt.key) is attempt:
+        if self._attempts.get(attempt.key) is attempt and attempt.outcome is not None:
             self._finished.append(attempt)
+            self.outcomes.append(attempt.outcome)
             self._wake()
 
     def reserve(self, output: Output, now: int) -> list[events.AnyEvent]:
         """Takes slots for as many steps as can have one, and gives the events that start them."""
         if output.changed_steps or self._delayed:
             self._review(output, now)
-        starts: list[events.AnyEvent] = []
         if output.is_finished or not self._ready:
-            return starts
+            return []
+        starts: list[events.AnyEvent] = []
         held_back = output.is_frozen or self._runner.lease.is_draining
-        for gate, queue in list(self._ready.items()):
-            for _ in range(gate.take(self._wake, 0 if held_back else _fitting(queue))):
+        is_last = output.applied >= limits.LOG_EVENTS  # the log has no room for retries
+        for gate, queue in [*self._ready.items()]:
+            wanted = 0 if held_back else 1 if len(queue) == 1 else _fitting(queue)
+            granted = gate.take(self._wake, wanted)
+            for _ in range(granted):
                 if (call := queue.popleft()).abandoned:
                     gate.give_back()
-                else:
-                    starts.append(self._reserve(call, gate, output, now))
+                    continue
+                attempt = Attempt(self._runner, call, gate, self._on_outcome, is_last)
+                self._attempts[attempt.key] = attempt
+                self._reserved.append(attempt)
+                arguments = None if call.starts else call.arguments
+                starts.append(
+                    events.StepStarted(0, now, call.op, call.step.name, call.attempt + 1, arguments)
+                )
             while queue and queue[0].abandoned:
                 queue.popleft()
             if not queue:
-                if not gate.is_open_to(self._wake):
-                    gate.take(self._wake, 0)
+                if granted < wanted:
+                    gate.take(self._wake, 0)  # it need no longer wait there
                 del self._ready[gate]
-            elif not starts and not held_back and gate.is_open_to(self._wake):
+            elif not starts and not held_back and granted == wanted:
                 self._wake()
         return starts
 
@@ -125,22 +136,16 @@ class RunSteps:
             else:
                 self._ready[gate] = deque([call])
 
-    def _reserve(self, call: StepCall, gate: Gate, output: Output, now: int) -> events.StepStarted:
-        is_last = output.applied >= limits.LOG_EVENTS  # the log has no room for retries
-        attempt = Attempt(self._runner, call, gate, self._on_outcome, is_last=is_last)
-        self._attempts[attempt.key] = attempt
-        self._reserved.append(attempt)
-        arguments = None if call.starts else call.arguments
-        return events.StepStarted(0, now, call.op, call.step.name, call.attempt + 1, arguments)
-
     def committed(self, outcomes: int) -> None:
         """The log now has the first `outcomes` outcomes."""
         for attempt in self._finished[:outcomes]:
             del self._attempts[attempt.key]
-        del self._finished[:outcomes]
+        del self._finished[:outcomes], self.outcomes[:outcomes]
 
     def launch(self, output: Output) -> None:
         """Starts the attempts whose start is now committed."""
+        if not self._reserved:
+            return
         reserved, self._reserved = self._reserved, []
         for attempt in reserved:
             call = output.open_steps[attempt.op]
@@ -169,21 +174,21 @@ class RunSteps:
         attempts, self._attempts = self._attempts, {}
         for gate in self._ready:
             gate.take(self._wake, 0)
-        self._ready, self._reserved, self._delayed, self._finished = {}, [], [], []
+        self._ready, self._reserved, self._delayed = {}, [], []
+        self._finished, self.outcomes = [], []
         for attempt in attempts.values():
             attempt.disown()
             if attempt.step.cancellable:
                 attempt.stop(Stop.CANCELLED)
 
     def close(self) -> None:
-        self.abandon()
+        if self._attempts or self._ready:
+            self.abandon()
         del self._wake  # no cycle with the actor is left, so the memory is free at once
 
 
 def _fitting(queue: deque[StepCall]) -> int:
     """How many of these calls one flush should start."""
-    if len(queue) == 1:
-        return 1
     count = size = 0
     for call in islice(queue, bounds.FLUSH_STEPS):
         count += 1
