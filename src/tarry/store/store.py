@@ -135,9 +135,14 @@ class Store:
         finally:
             self._reads -= 1
 
-    def _gather(self, seen: int) -> None:
-        # Whoever the last commit woke is about to write again: let the loop get round to them.
-        if seen < len(self._queue) < bounds.BATCH_REQUESTS:
+    def _gather(self, expected: int) -> None:
+        """Commits once those whom the last commit answered are back, or the queue stops growing."""
+        if not self._queue:
+            self._committing = False
+            if self._emptied is not None:
+                resolve(self._emptied, None)
+            return
+        if expected != len(self._queue) < bounds.BATCH_REQUESTS:
             self.soon(self._gather, len(self._queue))
             return
         batch: _Batch = [self._queue.popleft()]
@@ -161,12 +166,8 @@ class Store:
             self._fail(batch, outcome)
         if self._halves:
             self._commit(self._halves.pop())
-        elif self._queue:
-            self.soon(self._gather, 0)
         else:
-            self._committing = False
-            if self._emptied is not None:
-                resolve(self._emptied, None)
+            self.soon(self._gather, len(self._queue) + len(batch))
 
     def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
         self._last_created = outcome.tx.last_created

@@ -15,6 +15,11 @@ from tarry.store.tx.loaded import Known
 from tarry.store.tx.operations import DUE, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
 
+# sqlite3 looks for an adapter for each value of these types, and is slow to find that it has none.
+# These leave the value as it is.
+sqlite3.adapters.setdefault((bytes, sqlite3.PrepareProtocol), bytes.__bytes__)
+sqlite3.adapters.setdefault((type(None), sqlite3.PrepareProtocol), {None: None}.get)
+
 
 class RowCache:
     """The hot rows as one connection last left them, good until another connection commits."""
