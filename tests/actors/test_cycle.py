@@ -4,7 +4,7 @@ import pytest
 
 from tarry.actors.run import flushes
 from tarry.actors.run.actor import _ACTIONS
-from tarry.actors.run.cycle import CYCLE, Action, Message, Phase
+from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.inbox import Inbox
 from tarry.model import bounds, events, inbox
 from tarry.model.choices import NO_CHOICES, Choices
@@ -16,17 +16,17 @@ from tests.store.support import create
 ALIVE = [phase for phase in Phase if phase is not Phase.GONE]
 
 
-def walk(phase, messages):
+def walk(phase, cues):
     """The last phase, and the actions on the way."""
     actions = []
-    for message in messages.split():
-        phase, action = CYCLE[phase][Message(message)]
+    for cue in cues.split():
+        phase, action = CYCLE[phase][Cue(cue)]
         actions.append(action)
     return phase, " ".join(actions)
 
 
 @pytest.mark.parametrize(
-    ("first", "messages", "last", "actions"),
+    ("first", "cues", "last", "actions"),
     [
         ("new", "taken log_page caught_up needs_flush", "flushing", "load replay turn flush"),
         ("new", "wake wake stale", "gone", "retake nothing leave"),
@@ -45,8 +45,8 @@ def walk(phase, messages):
         ),
     ],
 )
-def test_the_ways_through_the_cycle(first, messages, last, actions):
-    assert walk(Phase(first), messages) == (last, actions)
+def test_the_ways_through_the_cycle(first, cues, last, actions):
+    assert walk(Phase(first), cues) == (last, actions)
 
 
 def test_every_phase_is_reached_and_can_be_left_and_every_name_is_used():
@@ -55,7 +55,7 @@ def test_every_phase_is_reached_and_can_be_left_and_every_name_is_used():
         reached += {following for following, _ in CYCLE[phase].values()} - set(reached)
     assert set(reached) == set(Phase)
     assert {action for phase in ALIVE for _, action in CYCLE[phase].values()} == set(_ACTIONS)
-    assert {message for phase in ALIVE for message in CYCLE[phase]} == set(Message)
+    assert {cue for phase in ALIVE for cue in CYCLE[phase]} == set(Cue)
     assert {walk(phase, "dismiss") for phase in ALIVE} == {(Phase.GONE, "leave")}
     assert set(CYCLE[Phase.GONE].values()) == {(Phase.GONE, Action.NOTHING)}
 
@@ -67,9 +67,9 @@ def test_a_write_that_fails_or_is_stale_always_leads_to_taking_the_run_again():
 
 
 def test_a_run_leaves_memory_only_from_rest_and_rests_only_after_an_undisturbed_turn():
-    assert [phase for phase in ALIVE if Message.EVICT in CYCLE[phase]] == [Phase.RESTING]
+    assert [phase for phase in ALIVE if Cue.EVICT in CYCLE[phase]] == [Phase.RESTING]
     resting = [(p, m) for p in ALIVE for m, move in CYCLE[p].items() if move[1] is Action.REST]
-    assert resting == [(Phase.TURNING, Message.NOTHING_TO_WRITE)]
+    assert resting == [(Phase.TURNING, Cue.NOTHING_TO_WRITE)]
 
 
 def page(first, end, *, complete_at=100, without=()):

@@ -14,7 +14,7 @@ from tarry.model.durations import Span
 from tarry.store.backend import NoRoomError, UnavailableError
 from tarry.store.rows import RunRow
 from tarry.store.rules.flush import Flush
-from tarry.store.rules.sending import OutOfTurnError
+from tarry.store.rules.sending import OvertakingError
 from tarry.store.store import Store
 from tarry.store.waking.notices import TokenChanged
 from tests.store.support import HOUR, create, flush, send
@@ -41,7 +41,7 @@ class Bench(Store):
         return self.tokens.send(send(token, name, **options))
 
     def send_early(self, name):
-        return self.send(name, wait=Span(HOUR))
+        return self.send(name, wait=Span(HOUR), id_is_new=True)
 
     def flush(self, name, *commands, **options):
         run = RunRow(name, "flow", "running", 0, b"")
@@ -146,17 +146,17 @@ async def test_early_sends_follow_a_create_of_this_process_into_its_commit(bench
     assert bench.names == ["create", "first", "second"]
 
 
-async def test_a_send_behind_an_early_one_loses_its_turn_and_both_go_again(bench):
+async def test_a_send_behind_an_early_one_loses_its_round_and_both_go_again(bench):
     bench.send_early("first")
     bench.send_early("second")
     bench.answer(first=NO_HOOK)
-    assert bench.pending["second"][0].turn.is_lost
+    assert bench.pending["second"][0].round.is_lost
     bench.announce_claim()
     bench.send("third")
     assert bench.names == ["second"]
-    bench.answer(second=OutOfTurnError())
+    bench.answer(second=OvertakingError())
     assert bench.names == ["first", "second", "third"]
-    assert not any(request.turn.is_lost for request, _ in bench.pending.values())
+    assert not any(request.round.is_lost for request, _ in bench.pending.values())
 
 
 async def test_an_early_send_does_not_hold_up_what_needs_no_hook(bench):
@@ -167,10 +167,20 @@ async def test_an_early_send_does_not_hold_up_what_needs_no_hook(bench):
     assert (await posted, refused.exception(), early.done()) == (None, NO_HOOK, False)
 
 
+async def test_a_send_that_may_be_a_repeat_is_answered_while_an_earlier_one_waits(bench):
+    bench.send_early("early")
+    bench.answer(early=NO_HOOK)
+    bench.send_early("new")
+    repeat = bench.send("repeat", wait=Span(HOUR))
+    assert bench.names == ["repeat"]
+    bench.answer(repeat=HOOK)
+    assert await repeat == HOOK
+
+
 async def test_an_early_send_gives_up_in_its_own_time(bench):
     bench.send_early("patient")
     bench.answer(patient=NO_HOOK)
-    brief = bench.send("brief", wait=Span(1000))
+    brief = bench.send("brief", wait=Span(1000), id_is_new=True)
     while not brief.done():
         await until(lambda: bench.names)
         bench.answer(patient=NO_HOOK, brief=NO_HOOK)

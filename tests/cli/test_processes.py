@@ -113,6 +113,49 @@ async def test_a_second_signal_ends_the_worker_at_once(local, folder):
     assert [each["state"] for each in (await local.json("health", code=1))["workers"]] == ["dead"]
 
 
+ABRUPT = """
+import asyncio, contextlib, os, sys, tarry
+
+@contextlib.asynccontextmanager
+async def lifespan():
+    if os.path.exists("misconfigured"):
+        sys.exit(7)
+    try:
+        yield
+    finally:
+        await asyncio.sleep(0.01)
+        print("closed")
+
+wf = tarry.Workflows(lifespan=lifespan)
+
+@wf.step
+async def interrupt() -> None:
+    raise KeyboardInterrupt
+
+@wf.workflow
+async def interrupted() -> None:
+    await interrupt()
+"""
+
+
+async def test_a_lifespan_that_exits_sets_the_workers_exit_code(local, folder):
+    (folder / "abrupt.py").write_text(ABRUPT)
+    (folder / "misconfigured").touch()
+    async with process("worker", "abrupt:wf", cwd=folder) as worker:
+        _, errors = await worker.communicate()
+    assert (worker.returncode, errors) == (7, b"")
+
+
+async def test_an_interrupt_from_a_step_still_closes_the_lifespan(local, folder):
+    (folder / "abrupt.py").write_text(ABRUPT)
+    async with process("start", "abrupt:wf", "interrupted", cwd=folder) as starter:
+        assert await starter.wait() == 0
+    async with process("worker", "abrupt:wf", cwd=folder) as worker:
+        output, errors = await worker.communicate()
+    assert (worker.returncode, output) == (130, b"closed\n")
+    assert b"worker_stopped" in errors
+
+
 async def test_a_worker_serves_webhooks(local, folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

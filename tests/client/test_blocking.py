@@ -64,6 +64,17 @@ def test_a_failure_to_open_is_raised_and_the_next_call_tries_again(double, tmp_p
         assert client.call(tarry.start(double, 1)).run_id
 
 
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt, pytest.fail.Exception, KeyError])
+def test_whatever_a_call_raises_reaches_its_caller_alone(double, sqlite_store, kind):
+    async def fail():
+        raise kind("its own")
+
+    with tarry.connect_sync(sqlite_store) as client:
+        with pytest.raises(kind, match="its own"):
+            client.call(fail())
+        assert client.call(tarry.start(double, 1)).run_id
+
+
 def test_a_function_in_place_of_a_call_is_refused(sqlite_store):
     with tarry.connect_sync(sqlite_store) as client, pytest.raises(tarry.UsageError, match="as in"):
         client.call(tarry.start)

@@ -270,3 +270,13 @@ print(hasattr(tarry, "other"), hasattr(tarry.web, "other"))
     assert done.stdout == "[]\n[] [] 0\nEnvironment webhooks tarry.web.ui\nFalse False\n", (
         done.stderr
     )
+
+
+def test_a_client_left_open_on_a_loop_that_has_ended_is_named_as_the_cause(tmp_path):
+    script = (
+        "import asyncio, tarry\n"
+        "asyncio.run(tarry.connect('left.db').__aenter__())\n"
+        "asyncio.run(tarry.get_hook_by_token('t'))"
+    )
+    ended = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert b"ContextError: A tarry client was left open" in ended.stderr

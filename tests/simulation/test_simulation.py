@@ -14,7 +14,7 @@ from tarry.store.custody import Fence
 from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
 from tarry.store.rules import claims, inbox
 from tarry.store.rules.flush import Flush
-from tarry.store.rules.sending import Turn
+from tarry.store.rules.sending import Round
 from tarry.store.store import Store
 from tarry.store.tx.view import Tx
 from tests.simulation import workflows
@@ -122,8 +122,8 @@ def test_messages_that_reach_an_actor_out_of_order_are_caught(monkeypatch):
     assert simulate(seed, ["burst"]).violations == []
 
 
-def test_a_send_that_goes_out_of_turn_is_caught(monkeypatch):
-    monkeypatch.setattr(Turn, "is_lost", property(lambda turn: False, lambda turn, value: None))
+def test_a_send_that_overtakes_another_is_caught(monkeypatch):
+    monkeypatch.setattr(Round, "is_lost", property(lambda _: False, lambda _, value: None))
     seed, _ = first_to_break("one process's sends keep their order", "early_sends")
     monkeypatch.undo()
     assert simulate(seed, ["early_sends"]).violations == []

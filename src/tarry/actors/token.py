@@ -1,8 +1,9 @@
 """Token actors. Each puts its token's creates, disposes and receives in one order.
 
-An actor owns an order, not a commit. It hands its operations to the store's queue one behind
-another without waiting for answers, so that they share commits. It stops doing that only while an
-earlier send has to be repeated: because it came before its hook, or because the store failed.
+Creates and disposes come inside a run's flush, and receives as sends. An actor hands them to the
+store's queue one behind another without waiting for answers, so that they share commits. Those that
+go this way make a round. When a send has to be repeated, because it came before its hook or because
+the store failed, a new round begins with it.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from tarry.errors import HookNotFoundError
 from tarry.model.commands import HookInfo
 from tarry.store.backend import RefusedError
 from tarry.store.rules.flush import Flush
-from tarry.store.rules.sending import OutOfTurnError, Send, Turn
+from tarry.store.rules.sending import OvertakingError, Round, Send
 from tarry.store.store import Callback, Store, pause_after
 from tarry.store.waking.notices import EVERYONE, Closed, TokenChanged
 
@@ -30,9 +31,9 @@ class TokenActors:
 
     def send(self, send: Send) -> "asyncio.Future[HookInfo | None]":
         """Repeats the send for as long as its `wait` says, if the token has no hook."""
-        receive = _Receive(send, self.store)
-        self._actor_for(send.token).enrol_receive(receive)
-        return receive.answered
+        entry = _EnrolledSend(send, self.store)
+        self._actor_for(send.token).enrol_send(entry)
+        return entry.answered
 
     def flush(self, flush: Flush, callback: Callback) -> None:
         """Submits the flush, as one write, once it is next in the mailbox of each of its tokens."""
@@ -44,13 +45,13 @@ class TokenActors:
                     tokens.setdefault(token, False)
         if not tokens:
             return self.store.submit(flush, callback)
-        write, is_next = _Write(flush, callback), True
+        entry, is_next = _EnrolledFlush(flush, callback), True
         for token, claims in tokens.items():
             actor = self._actor_for(token)
-            write.actors[actor] = claims
-            is_next &= actor.enrol_write(write)
+            entry.actors[actor] = claims
+            is_next &= actor.enrol_flush(entry)
         if is_next:
-            self.submit(write)
+            self.submit(entry)
 
     def _actor_for(self, token: str) -> "TokenActor":
         actor = self.by_token.get(token)
@@ -58,28 +59,28 @@ class TokenActors:
             actor = self.by_token[token] = TokenActor(self, token)
         return actor
 
-    def submit(self, write: "_Write") -> None:
-        self.store.submit(write.flush, partial(self._answered, write))
+    def submit(self, entry: "_EnrolledFlush") -> None:
+        self.store.submit(entry.flush, partial(self._answered, entry))
         # One flush may let the next go, in a chain too long for recursion.
         is_nested = bool(self._to_advance)
-        for actor in write.actors:
-            if actor.submitted(write):
+        for actor in entry.actors:
+            if actor.submitted(entry):
                 self._to_advance.append(actor)
         while self._to_advance and not is_nested:
             self._to_advance[0].advance()
             self._to_advance.popleft()
 
-    def _answered(self, write: "_Write", answer: Any) -> None:
-        for actor in write.actors:
-            actor.remove(write)
-        write.callback(answer)
+    def _answered(self, entry: "_EnrolledFlush", answer: Any) -> None:
+        for actor in entry.actors:
+            actor.remove(entry)
+        entry.callback(answer)
 
     def _on_closed(self, notice: Closed) -> None:
         for actor in [*self.by_token.values()]:
             actor.repeat_now()  # and so be told that the store is closed
 
 
-class _Write:
+class _EnrolledFlush:
     """A run's flush. It is one entry in the mailbox of each token that it touches."""
 
     __slots__ = ("actors", "callback", "flush", "next_in")
@@ -91,7 +92,7 @@ class _Write:
         self.next_in: set[TokenActor] = set()  # the mailboxes that have nothing to go before it
 
 
-class _Receive:
+class _EnrolledSend:
     """A payload from a caller in this process."""
 
     __slots__ = ("answered", "failures", "give_up_at", "send", "tried_since")
@@ -106,6 +107,9 @@ class _Receive:
         self.tried_since = 0.0
 
 
+_Entry = _EnrolledFlush | _EnrolledSend
+
+
 class TokenActor:
     """One token's mailbox. An entry stays until it is answered, and the actor until none is left.
 
@@ -116,18 +120,18 @@ class TokenActor:
 
     __slots__ = (
         *("_all", "_is_backing_off", "_mailbox", "_must_repeat", "_sends_in_store", "_store"),
-        *("_timer", "_timer_at", "_token", "_token_key", "_turn", "_unsent"),
+        *("_timer", "_timer_at", "_token", "_token_key", "_round", "_unsent"),
     )
 
     def __init__(self, actors: TokenActors, token: str) -> None:
         self._all = actors
         self._store = actors.store
         self._token = token
-        self._mailbox: dict[_Write | _Receive, bool] = {}  # and whether each is in the store
-        self._unsent: deque[_Write | _Receive] = deque()  # the rest of this turn
-        self._turn = Turn()
+        self._mailbox: dict[_Entry, bool] = {}  # and whether each is in the store
+        self._unsent: deque[_Entry] = deque()  # the rest of this round
+        self._round = Round()
         self._sends_in_store = 0
-        self._must_repeat = False  # begin another turn, once those in the store are answered
+        self._must_repeat = False  # begin another round, once those in the store are answered
         self._is_backing_off = False
         self._token_key: str | None = None  # set while it listens for the token to be claimed
         self._timer: asyncio.TimerHandle | None = None
@@ -135,27 +139,28 @@ class TokenActor:
 
     def __contains__(self, request: object) -> bool:
         return any(
-            request is (each.flush if isinstance(each, _Write) else each.send)
+            request is (each.flush if isinstance(each, _EnrolledFlush) else each.send)
             for each in self._mailbox
         )
 
-    def enrol_write(self, write: _Write) -> bool:
+    def enrol_flush(self, entry: _EnrolledFlush) -> bool:
         """Returns whether it is next here."""
         if is_next := not (self._unsent or self._must_repeat):
-            write.next_in.add(self)
-        self._mailbox[write] = False
-        self._unsent.append(write)
+            entry.next_in.add(self)
+        self._mailbox[entry] = False
+        self._unsent.append(entry)
         return is_next
 
-    def enrol_receive(self, receive: _Receive) -> None:
-        self._mailbox[receive] = False
-        if receive.give_up_at:
+    def enrol_send(self, entry: _EnrolledSend) -> None:
+        self._mailbox[entry] = False
+        if entry.give_up_at:
             if self._token_key is None:
                 self._token_key = TokenChanged.key_for(self._token)
                 self._store.switchboard.listen(TokenChanged, self._token_key, self._on_claim)
-            if self._turn.is_lost:  # it would only be told the same as the one before it
-                return self._look_again_within(receive.give_up_at - self._store.loop.time())
-        self._unsent.append(receive)
+            # Unless it may be a repeat, it would only be told the same as the one before it.
+            if self._round.is_lost and entry.send.id_is_new:
+                return self._look_again_within(entry.give_up_at - self._store.loop.time())
+        self._unsent.append(entry)
         self.advance()
 
     def advance(self) -> None:
@@ -163,18 +168,18 @@ class TokenActor:
         if self._is_backing_off or (self._must_repeat and self._sends_in_store):
             return
         if self._must_repeat:
-            self._begin_turn()
+            self._begin_round()
         while self._unsent:
             entry = self._unsent[0]
-            if isinstance(entry, _Write):
+            if isinstance(entry, _EnrolledFlush):
                 entry.next_in.add(self)
                 if len(entry.next_in) == len(entry.actors):
                     self._all.submit(entry)
                 return
             self._submit(entry)
 
-    def _begin_turn(self) -> None:
-        self._must_repeat, self._turn = False, Turn()
+    def _begin_round(self) -> None:
+        self._must_repeat, self._round = False, Round()
         self._unsent.clear()
         for entry, is_in_store in self._mailbox.items():
             if not is_in_store:
@@ -183,59 +188,59 @@ class TokenActor:
             self._timer.cancel()
             self._timer = None
 
-    def submitted(self, write: _Write) -> bool:
+    def submitted(self, entry: _EnrolledFlush) -> bool:
         """Returns whether there may now be more to submit."""
         self._unsent.popleft()
-        self._mailbox[write] = True
-        if write.actors[self] and self._token_key is not None:
+        self._mailbox[entry] = True
+        if entry.actors[self] and self._token_key is not None:
             self._must_repeat = True  # so that an early send follows the claim into its commit
         return self._must_repeat or bool(self._unsent)
 
-    def _submit(self, receive: _Receive) -> None:
+    def _submit(self, entry: _EnrolledSend) -> None:
         self._unsent.popleft()
-        if receive.answered.done():  # its caller has left
-            return self.remove(receive)
-        if not receive.failures:
-            receive.tried_since = self._store.loop.time()
-        receive.send.turn = self._turn
-        self._mailbox[receive] = True
+        if entry.answered.done():  # its caller has left
+            return self.remove(entry)
+        if not entry.failures:
+            entry.tried_since = self._store.loop.time()
+        entry.send.round = self._round
+        self._mailbox[entry] = True
         self._sends_in_store += 1
-        self._store.submit(receive.send, partial(self._answered, receive))
+        self._store.submit(entry.send, partial(self._answered, entry))
 
-    def _answered(self, receive: _Receive, answer: Any) -> None:
+    def _answered(self, entry: _EnrolledSend, answer: Any) -> None:
         self._sends_in_store -= 1
-        self._mailbox[receive] = False
-        if receive.answered.done():
-            self.remove(receive)
+        self._mailbox[entry] = False
+        if entry.answered.done():
+            self.remove(entry)
         elif not isinstance(answer, Exception):
-            receive.answered.set_result(answer)
-            self.remove(receive)
-        elif not self._will_repeat(receive, answer):
-            receive.answered.set_exception(answer)
-            self.remove(receive)
+            entry.answered.set_result(answer)
+            self.remove(entry)
+        elif not self._will_repeat(entry, answer):
+            entry.answered.set_exception(answer)
+            self.remove(entry)
         if self._mailbox and (self._must_repeat or self._unsent):
             self.advance()
 
-    def _will_repeat(self, receive: _Receive, error: Exception) -> bool:
-        if isinstance(error, OutOfTurnError):
+    def _will_repeat(self, entry: _EnrolledSend, error: Exception) -> bool:
+        if isinstance(error, OvertakingError):
             self._hold_for_repeat()
         elif isinstance(error, HookNotFoundError):
-            if (left := receive.give_up_at - self._store.loop.time()) <= 0:
+            if (left := entry.give_up_at - self._store.loop.time()) <= 0:
                 return False
-            receive.failures, self._turn.is_lost = 0, True
+            entry.failures, self._round.is_lost = 0, True
             self._look_again_within(left)
         else:
             # A refusal fails no other request, so what came after it is already on its way.
             is_overtaken = isinstance(error, RefusedError) and self._sends_in_store
-            if is_overtaken or not self._store.may_repeat(error, receive.tried_since):
+            if is_overtaken or not self._store.may_repeat(error, entry.tried_since):
                 return False
-            receive.send.repeated = self._is_backing_off = True
-            receive.failures += 1
+            entry.send.repeated = self._is_backing_off = True
+            entry.failures += 1
             self._hold_for_repeat()
-            self._repeat_in(pause_after(receive.failures))
+            self._repeat_in(pause_after(entry.failures))
         return True
 
-    def remove(self, entry: _Write | _Receive) -> None:
+    def remove(self, entry: _Entry) -> None:
         del self._mailbox[entry]
         if not self._mailbox:
             del self._all.by_token[self._token]
@@ -247,7 +252,7 @@ class TokenActor:
 
     def _hold_for_repeat(self) -> None:
         self._must_repeat = True
-        if self._unsent and isinstance(first := self._unsent[0], _Write):
+        if self._unsent and isinstance(first := self._unsent[0], _EnrolledFlush):
             first.next_in.discard(self)
 
     def _on_claim(self, notice: TokenChanged | None = None) -> None:

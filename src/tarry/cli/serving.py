@@ -1,5 +1,6 @@
 """The commands that run until they are stopped: `worker` and `ui`."""
 
+import asyncio
 import importlib
 import importlib.util
 import signal
@@ -9,7 +10,6 @@ from typing import Any
 
 import anyio
 import click
-from anyio.abc import TaskStatus
 
 from tarry.cli import apps, log_format
 from tarry.cli.parameters import ADDRESS, DURATION, Address, store_option
@@ -107,9 +107,9 @@ class _StopSignal:
         self._has_come = False
         self._waiting: anyio.CancelScope | None = None
 
-    async def receive(self, *, task_status: TaskStatus[None]) -> None:
+    async def receive(self, listening: anyio.Event) -> None:
         with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
-            task_status.started()
+            listening.set()
             await anext(signals)
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
@@ -137,14 +137,12 @@ class _StoppableWorker(Worker):
 async def _until_stopped(
     stop: _StopSignal, client: Client, serve: Callable[[], Awaitable[object]]
 ) -> None:
-    failure: Exception | None = None
-    async with anyio.create_task_group() as group:
-        await group.start(stop.receive)
-        try:
-            async with client:
-                await stop.interrupts(serve)
-        except Exception as error:
-            failure = error  # raised as it is, and not inside a group
-        group.cancel_scope.cancel()
-    if failure is not None:
-        raise failure
+    # Not in a task group, which would wrap a lifespan's exit and cancel the worker's clean-up.
+    listening = anyio.Event()
+    receiving = asyncio.ensure_future(stop.receive(listening))
+    try:
+        await listening.wait()
+        async with client:
+            await stop.interrupts(serve)
+    finally:
+        receiving.cancel()

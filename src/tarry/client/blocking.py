@@ -6,7 +6,6 @@ import os
 import threading
 from collections.abc import AsyncIterable, Awaitable
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from typing import Any, Self, TypeVar, overload
 from weakref import WeakSet
 
@@ -60,14 +59,23 @@ class _ClientThread:
         self._closing.set_result(None)
         self._thread.join()
 
-    def submit(self, call: Awaitable[Any] | AsyncIterable[Any]) -> "Future[Any]":
+    def submit(
+        self, call: Awaitable[Any] | AsyncIterable[Any]
+    ) -> "Future[tuple[Any, BaseException | None]]":
+        """Gives a value or an error. One such as `SystemExit`, if raised, would end the portal."""
         own_loops = (self._loop, (Client.stand_in or self.client).store.loop)
         if internals.get_running_loop() in own_loops:
             raise ContextError("A blocking call here would block its own store. Use await.")
 
-        async def run() -> Any:
+        async def run() -> tuple[Any, BaseException | None]:
             entered.set((self.client,))
-            return await call if isinstance(call, Awaitable) else [item async for item in call]
+            try:
+                value = await call if isinstance(call, Awaitable) else [each async for each in call]
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                return None, error
+            return value, None
 
         return self._portal.start_task_soon(run)
 
@@ -96,11 +104,14 @@ class SyncClient:
                 call.close()
             raise
         try:
-            with suppress(CancelledError):
-                return running.result()
-            raise StoreError("The client is closed.")
+            value, error = running.result()
+        except CancelledError:
+            raise StoreError("The client is closed.") from None
         finally:
             running.cancel()  # for when the caller is interrupted
+        if error is not None:
+            raise error
+        return value
 
     @staticmethod
     def _check(call: object) -> None:

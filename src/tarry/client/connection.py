@@ -82,6 +82,9 @@ class Client:
         """Runs `work` on the store's loop, which another thread's caller does not share."""
         if asyncio.get_running_loop() is self.store.loop:
             return work
+        if self.store.loop.is_closed():
+            work.close()
+            raise ContextError("A tarry client was left open on an event loop that has ended.")
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.store.loop))
 
     def has_in_memory(self, run_id: str) -> bool:

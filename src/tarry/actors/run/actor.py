@@ -11,7 +11,7 @@ from typing import Any
 from tarry import logs
 from tarry.actors.run import flushes, ports
 from tarry.actors.run.alarm import RunAlarm
-from tarry.actors.run.cycle import CYCLE, Action, Message, Phase
+from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.inbox import Inbox
 from tarry.actors.token import TokenActors
 from tarry.codec import failures
@@ -31,10 +31,10 @@ from tarry.store.rules.ownership import HandOver, Release, Retake
 from tarry.store.store import pause_after
 from tarry.store.waking.notices import RunLeft
 
-Found = tuple[Message, Any] | None  # what an action tells its own actor next
+Found = tuple[Cue, Any] | None  # what an action tells its own actor next
 # Those of every turn. An enum's members are slow to look up.
-_WAKE, _DUE, _NEEDS_FLUSH = Message.WAKE, Message.DUE, Message.NEEDS_FLUSH
-_COMMITTED, _CAUGHT_UP = Message.COMMITTED, (Message.CAUGHT_UP, None)
+_WAKE, _DUE, _NEEDS_FLUSH = Cue.WAKE, Cue.DUE, Cue.NEEDS_FLUSH
+_COMMITTED, _CAUGHT_UP = Cue.COMMITTED, (Cue.CAUGHT_UP, None)
 _HANGS_BEFORE_FAILING = 3
 _SET_ASIDE_FOR = 60 * SECOND
 _PERMIT_LOOK_AGAIN_IN = 10 * SECOND
@@ -91,13 +91,13 @@ class RunActor:
     def workflow(self) -> str | None:
         return None if self._run is None else self._run.workflow
 
-    # Messages from the worker.
+    # Cues from the worker.
 
     def begin(self, taken: Taken) -> None:
-        self._tell(Message.TAKEN, taken)
+        self._tell(Cue.TAKEN, taken)
 
     def wake(self) -> None:
-        """No move for this message runs a body or finds anything more, so it takes a short way."""
+        """No move for this cue runs a body or finds anything more, so it takes a short way."""
         self.phase, action = _MOVES[self.phase][_WAKE]
         action(self, None)
 
@@ -107,10 +107,10 @@ class RunActor:
         self.wake()
 
     def evict(self) -> None:
-        self._tell(Message.EVICT)
+        self._tell(Cue.EVICT)
 
     def dismiss(self) -> None:
-        self._tell(Message.DISMISS)
+        self._tell(Cue.DISMISS)
 
     def blame_for_hang(self) -> None:
         """From the watchdog's thread, which then interrupts the body."""
@@ -118,34 +118,34 @@ class RunActor:
 
     # The cycle.
 
-    def _tell(self, message: Message, detail: Any = None) -> None:
-        found: Found = message, detail
+    def _tell(self, cue: Cue, detail: Any = None) -> None:
+        found: Found = cue, detail
         while found is not None:
             self.phase, action = _MOVES[self.phase][found[0]]
             try:
                 found = action(self, found[1])
             except BaseException as error:
-                found = self._message_for(error), error
+                found = self._cue_for(error), error
 
-    def _message_for(self, error: BaseException) -> Message:
+    def _cue_for(self, error: BaseException) -> Cue:
         if self._hung:
             self._hung = False
-            return Message.HUNG
+            return Cue.HUNG
         if isinstance(error, ReplayDivergenceError):
-            return Message.DIVERGED
+            return Cue.DIVERGED
         if not isinstance(error, Exception):
             self.dismiss()
             raise error
         logs.error("run_set_aside", error, run_id=self.run_id)
-        return Message.BROKE
+        return Cue.BROKE
 
-    def _answered(self, success: Message, answer: Any) -> None:
+    def _answered(self, success: Cue, answer: Any) -> None:
         if type(answer) is Stale:
             self._note_stale(answer)
-            self._tell(Message.STALE)
+            self._tell(Cue.STALE)
         elif isinstance(answer, Exception):
             self._trouble.store_failed(answer)
-            self._tell(Message.STORE_FAILED)
+            self._tell(Cue.STORE_FAILED)
         else:
             self._tell(success, answer)
 
@@ -160,7 +160,7 @@ class RunActor:
         self._applied, self._cancel = 0, None
         self._trouble.store_went_back()
 
-    def _in_task(self, work: Coroutine[Any, Any, Any], success: Message) -> None:
+    def _in_task(self, work: Coroutine[Any, Any, Any], success: Cue) -> None:
         def finished(task: asyncio.Task[Any]) -> None:
             if not task.cancelled():
                 self._task = None
@@ -177,7 +177,7 @@ class RunActor:
         self._inbox.asking_the_store()
         last_seen = None if self._run is None else self._committed.fence
         request = Retake(self._store.id, self.run_id, last_seen)
-        self._store.submit(request, partial(self._answered, Message.TAKEN))
+        self._store.submit(request, partial(self._answered, Cue.TAKEN))
         return None
 
     def _load(self, taken: Taken) -> Found:
@@ -193,15 +193,15 @@ class RunActor:
         self._inbox.start_over(taken.inbox)
         spec = self._home.workflow_for(run.workflow, is_arriving=earlier is None)
         if spec is None:
-            return Message.NOT_FOR_HERE, None
+            return Cue.NOT_FOR_HERE, None
         if extras is not None and extras.hangs >= _HANGS_BEFORE_FAILING:
             error = FatalError(f"The workflow hung {extras.hangs} workers without suspending.")
-            return Message.CANNOT_GO_ON, events.failed(failures.capture(error))
+            return Cue.CANNOT_GO_ON, events.failed(failures.capture(error))
         self._spec = spec
-        return (Message.LOG_PAGE, taken.events) if taken.events else self._read_log(run, 0)
+        return (Cue.LOG_PAGE, taken.events) if taken.events else self._read_log(run, 0)
 
     def _read_log(self, run: RunRow, first: int) -> Found:
-        self._in_task(reading.log_page(self._store, run, first), Message.LOG_PAGE)
+        self._in_task(reading.log_page(self._store, run, first), Cue.LOG_PAGE)
         return None
 
     def _replay(self, page: list[events.AnyEvent]) -> Found:
@@ -250,7 +250,7 @@ class RunActor:
 
     def _turn(self, _: object) -> Found:
         if self._machine is None:
-            return Message.NEEDS_REPLAY, None
+            return Cue.NEEDS_REPLAY, None
         inbox, steps, clock = self._inbox, self._steps, self._store.clock.now
         output = self._advance(
             News(
@@ -271,7 +271,7 @@ class RunActor:
             self._conflicts[conflict.hook_id] = conflict
         starts = steps.reserve(output, now)
         flush = flushes.next_flush(self._committed, output, inbox, taken, starts, now)
-        return (Message.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
+        return (Cue.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
 
     def _submit_flush(self, flush: Flush) -> Found:
         if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):
@@ -301,9 +301,9 @@ class RunActor:
             for event in answer.events:
                 if type(event) is events.HookConflict:
                     self._conflicts[event.hook_id] = event
-            return (Message.NEEDS_REPLAY if flush.closing.created else Message.ENDED), None
+            return (Cue.NEEDS_REPLAY if flush.closing.created else Cue.ENDED), None
         if not answer.are_whole:
-            return Message.NEEDS_REPLAY, None
+            return Cue.NEEDS_REPLAY, None
         if answer.inbox is not None:
             self._inbox.add(answer.inbox)
         # The turn comes after the steps' first moves, so that a quick one shares the next commit.
@@ -315,7 +315,7 @@ class RunActor:
         steps = self._steps
         self._applied = self._output.applied
         if self._inbox.messages and not steps.has_attempts:  # left for a step that has not started
-            return Message.WAKE, None
+            return Cue.WAKE, None
         times = (self._output.next_deadline, steps.next_retry())
         self._alarm.set(min((when for when in times if when is not None), default=None), self.wake)
         if not self._home.keeps_bodies:
@@ -324,7 +324,7 @@ class RunActor:
             return None
         self._report_conflicts()
         if self._home.is_draining:
-            return Message.EVICT, None
+            return Cue.EVICT, None
         if not steps.need_a_slot:
             self._home.resting(self, waits_for_permit=steps.are_queued)
         return None
@@ -344,7 +344,7 @@ class RunActor:
             self._failed_drains += 1
         self._flush = None
         self._failures += 1
-        self._store.loop.call_later(pause_after(self._failures), self._tell, Message.DUE)
+        self._store.loop.call_later(pause_after(self._failures), self._tell, Cue.DUE)
         return None
 
     def _hand_over(self, error: ReplayDivergenceError) -> Found:
@@ -356,14 +356,14 @@ class RunActor:
 
         self._drop_machine()
         ending = events.failed(failures.capture(error.with_traceback(None)), "REPLAY_DIVERGENCE")
-        self._in_task(offer(), Message.COMMITTED)
+        self._in_task(offer(), Cue.COMMITTED)
         return None
 
     def _read_hand_over(self, answer: bool | events.RunFailed) -> Found:
         if answer is not True:
-            return Message.CANNOT_GO_ON, answer
+            return Cue.CANNOT_GO_ON, answer
         logs.warn("run_handed_over", run_id=self.run_id, cause="it diverges on this worker")
-        return Message.ENDED, None
+        return Cue.ENDED, None
 
     def _fail(self, ending: events.RunFailed) -> Found:
         flush = flushes.failure(self._committed.fence, ending)
@@ -389,7 +389,7 @@ class RunActor:
         self._home.working(self)
         self._drop_machine()
         request = Release(self._committed.fence, wake_at, self._applied or None)
-        self._store.submit(request, partial(self._answered, Message.COMMITTED))
+        self._store.submit(request, partial(self._answered, Cue.COMMITTED))
         return None
 
     def _leave(self, _: object) -> Found:
@@ -406,7 +406,7 @@ class RunActor:
 
 
 def at_work(frame: FrameType | None) -> tuple[RunActor, FrameType] | None:
-    """The innermost actor on a stack, as one may evict another, and the frame of its message."""
+    """The innermost actor on a stack, as one may evict another, and the frame of its cue."""
     while frame is not None:
         if frame.f_code is RunActor._tell.__code__:
             return inspect.getargvalues(frame).locals["self"], frame
@@ -435,6 +435,6 @@ _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
     Action.LEAVE: RunActor._leave,
 }
 _MOVES = {
-    phase: {message: (to, _ACTIONS[action]) for message, (to, action) in moves.items()}
+    phase: {cue: (to, _ACTIONS[action]) for cue, (to, action) in moves.items()}
     for phase, moves in CYCLE.items()
 }

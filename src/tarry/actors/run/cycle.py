@@ -1,4 +1,4 @@
-"""A run actor's cycle, as a table from its phase and a message to its next phase and an action.
+"""A run actor's cycle, as a table from its phase and a cue to its next phase and an action.
 
 The usual way round is:
 
@@ -33,7 +33,7 @@ class Phase(StrEnum):
     GONE = auto()
 
 
-class Message(StrEnum):
+class Cue(StrEnum):
     # From the worker.
     WAKE = auto()
     EVICT = auto()
@@ -79,78 +79,78 @@ class Action(StrEnum):
     LEAVE = auto()
 
 
-P, M, A = Phase, Message, Action
+P, C, A = Phase, Cue, Action
 Move = tuple[Phase, Action]
 
-_IN_ANY_PHASE: dict[Message, Move] = {
-    M.DISMISS: (P.GONE, A.LEAVE),
-    M.STORE_FAILED: (P.BACKING_OFF, A.BACK_OFF),
-    M.HUNG: (P.BACKING_OFF, A.BACK_OFF),
-    M.DIVERGED: (P.HANDING_OVER, A.HAND_OVER),
-    M.BROKE: (P.RELEASING, A.SET_ASIDE),
+_IN_ANY_PHASE: dict[Cue, Move] = {
+    C.DISMISS: (P.GONE, A.LEAVE),
+    C.STORE_FAILED: (P.BACKING_OFF, A.BACK_OFF),
+    C.HUNG: (P.BACKING_OFF, A.BACK_OFF),
+    C.DIVERGED: (P.HANDING_OVER, A.HAND_OVER),
+    C.BROKE: (P.RELEASING, A.SET_ASIDE),
 }
-_BY_PHASE: dict[Phase, dict[Message, Move]] = {
+_BY_PHASE: dict[Phase, dict[Cue, Move]] = {
     P.NEW: {
-        M.TAKEN: (P.REPLAYING, A.LOAD),
-        M.WAKE: (P.TAKING, A.RETAKE),
+        C.TAKEN: (P.REPLAYING, A.LOAD),
+        C.WAKE: (P.TAKING, A.RETAKE),
     },
     P.TAKING: {
-        M.TAKEN: (P.REPLAYING, A.LOAD),
-        M.STALE: (P.GONE, A.LEAVE),
-        M.BROKE: (P.GONE, A.LEAVE),
+        C.TAKEN: (P.REPLAYING, A.LOAD),
+        C.STALE: (P.GONE, A.LEAVE),
+        C.BROKE: (P.GONE, A.LEAVE),
     },
     P.REPLAYING: {
-        M.LOG_PAGE: (P.REPLAYING, A.REPLAY),
-        M.CAUGHT_UP: (P.TURNING, A.TURN),
-        M.NOT_FOR_HERE: (P.RELEASING, A.RELEASE_NOW),
-        M.CANNOT_GO_ON: (P.FAILING, A.FAIL),
+        C.LOG_PAGE: (P.REPLAYING, A.REPLAY),
+        C.CAUGHT_UP: (P.TURNING, A.TURN),
+        C.NOT_FOR_HERE: (P.RELEASING, A.RELEASE_NOW),
+        C.CANNOT_GO_ON: (P.FAILING, A.FAIL),
     },
     P.SCHEDULED: {
-        M.DUE: (P.TURNING, A.TURN),
+        C.DUE: (P.TURNING, A.TURN),
     },
     P.TURNING: {
-        M.WAKE: (P.TURNING_WOKEN, A.NOTHING),
-        M.NEEDS_REPLAY: (P.TAKING, A.RETAKE),
-        M.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
-        M.NOTHING_TO_WRITE: (P.RESTING, A.REST),
+        C.WAKE: (P.TURNING_WOKEN, A.NOTHING),
+        C.NEEDS_REPLAY: (P.TAKING, A.RETAKE),
+        C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
+        C.NOTHING_TO_WRITE: (P.RESTING, A.REST),
     },
     P.TURNING_WOKEN: {
-        M.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
-        M.NOTHING_TO_WRITE: (P.SCHEDULED, A.SCHEDULE_TURN),
+        C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
+        C.NOTHING_TO_WRITE: (P.SCHEDULED, A.SCHEDULE_TURN),
     },
     P.FLUSHING: {
-        M.COMMITTED: (P.FLUSHING, A.APPLY_ANSWER),
-        M.STALE: (P.TAKING, A.RETAKE),
-        M.CAUGHT_UP: (P.SCHEDULED, A.SCHEDULE_TURN),
-        M.NEEDS_REPLAY: (P.TAKING, A.RETAKE),
-        M.ENDED: (P.GONE, A.LEAVE),
+        C.COMMITTED: (P.FLUSHING, A.APPLY_ANSWER),
+        C.STALE: (P.TAKING, A.RETAKE),
+        C.CAUGHT_UP: (P.SCHEDULED, A.SCHEDULE_TURN),
+        C.NEEDS_REPLAY: (P.TAKING, A.RETAKE),
+        C.ENDED: (P.GONE, A.LEAVE),
     },
     P.RESTING: {
-        M.WAKE: (P.SCHEDULED, A.END_REST),
-        M.EVICT: (P.RELEASING, A.RELEASE),
+        C.WAKE: (P.SCHEDULED, A.END_REST),
+        C.EVICT: (P.RELEASING, A.RELEASE),
     },
     P.BACKING_OFF: {
-        M.DUE: (P.TAKING, A.RETAKE),
+        C.DUE: (P.TAKING, A.RETAKE),
     },
     P.HANDING_OVER: {
-        M.COMMITTED: (P.HANDING_OVER, A.READ_HAND_OVER),
-        M.STALE: (P.TAKING, A.RETAKE),
-        M.ENDED: (P.GONE, A.LEAVE),
-        M.CANNOT_GO_ON: (P.FAILING, A.FAIL),
+        C.COMMITTED: (P.HANDING_OVER, A.READ_HAND_OVER),
+        C.STALE: (P.TAKING, A.RETAKE),
+        C.ENDED: (P.GONE, A.LEAVE),
+        C.CANNOT_GO_ON: (P.FAILING, A.FAIL),
     },
     P.FAILING: {
-        M.COMMITTED: (P.GONE, A.LEAVE),
-        M.STALE: (P.TAKING, A.RETAKE),
+        C.COMMITTED: (P.GONE, A.LEAVE),
+        C.STALE: (P.TAKING, A.RETAKE),
     },
     P.RELEASING: {
-        M.COMMITTED: (P.GONE, A.LEAVE),
-        M.STALE: (P.TAKING, A.RETAKE),
-        M.BROKE: (P.GONE, A.LEAVE),
+        C.COMMITTED: (P.GONE, A.LEAVE),
+        C.STALE: (P.TAKING, A.RETAKE),
+        C.BROKE: (P.GONE, A.LEAVE),
     },
 }
 
 # A pair that is not here cannot happen.
-CYCLE: dict[Phase, dict[Message, Move]] = {
-    phase: {M.WAKE: (phase, A.NOTHING), **_IN_ANY_PHASE, **moves}
+CYCLE: dict[Phase, dict[Cue, Move]] = {
+    phase: {C.WAKE: (phase, A.NOTHING), **_IN_ANY_PHASE, **moves}
     for phase, moves in _BY_PHASE.items()
-} | {P.GONE: dict.fromkeys(Message, (P.GONE, A.NOTHING))}
+} | {P.GONE: dict.fromkeys(Cue, (P.GONE, A.NOTHING))}

@@ -26,17 +26,17 @@ from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
 
-class Turn:
+class Round:
     """Shared by the sends that a token's actor has submitted one behind another.
 
-    Once one of them has come too early and will be repeated, the turn is lost: a hook that appears
+    Once one of them has come too early and will be repeated, the round is lost: a hook that appears
     meanwhile must accept none of the others, or they would overtake it.
     """
 
     is_lost = False
 
 
-class OutOfTurnError(TarryError):
+class OvertakingError(TarryError):
     """Only the token's actor sees this. It repeats the send behind the earlier one."""
 
 
@@ -60,7 +60,7 @@ class Send(CallRequest[HookInfo | None]):
     keep: Span | None = None  # how long to hold it for a hook that is not there yet
     start: Start | None = None  # a run to reserve the token for, if it has no owner
     wait: Span | None = None  # how long its sender will repeat it for want of a hook
-    turn: Turn | None = None
+    round: Round | None = None
     trace: str | None = None
 
     @property
@@ -103,8 +103,8 @@ class Send(CallRequest[HookInfo | None]):
         return self._hold(tx, row, self.keep, caller, is_held=earlier is not None)
 
     def _deliver(self, tx: Tx, row: TokenRow, *, is_new: bool) -> HookInfo:
-        if self.turn is not None and (self.turn.is_lost or self.turn in tx.lost_turns):
-            raise OutOfTurnError
+        if self.round is not None and (self.round.is_lost or self.round in tx.lost_rounds):
+            raise OvertakingError
         hook = row.info()
         run, run_key = existing(tx, hook.run_id), (hook.run_id, self.resume_id)
         if not is_new and tx.get(RunResumeRow, run_key):
@@ -126,7 +126,7 @@ class Send(CallRequest[HookInfo | None]):
         refusal = HookNotFoundError(self.token, "ended" if was_claimed else "unknown")
         if self.wait is not None:
             refusal.waits_until = self.wait.deadline(tx.now)
-            tx.lost_turns.add(self.turn)
+            tx.lost_rounds.add(self.round)
         return refusal
 
     def _hold(

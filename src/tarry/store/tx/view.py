@@ -30,7 +30,7 @@ class Tx:
         self.now = now
         self.bulk = bulk
         self.last_created = last_created  # the time of the newest run that this process made
-        self.lost_turns: set[object] = set()  # see `Turn` in rules/sending.py
+        self.lost_rounds: set[object] = set()  # see `Round` in rules/sending.py
         # For after the commit.
         self.notices: list[Notice] = []
         self.notify = self.notices.append
