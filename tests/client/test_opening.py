@@ -150,7 +150,7 @@ async def test_other_threads_with_loops_of_their_own_use_the_open_client(wf, dou
 async def test_closing_a_client_ends_the_calls_that_wait_on_it(double, store):
     async with tarry.connect(store) as client:
         waiting = asyncio.create_task((await tarry.start(double, 1)).return_value())
-        await until(lambda: client.store.switchboard._polled)
+        await until(lambda: client.store.switchboard._polled_later)
     with pytest.raises(tarry.StoreError, match="closed"):
         await asyncio.wait_for(waiting, 20)
 

@@ -49,7 +49,7 @@ async def test_a_reader_on_another_client_is_woken_for_each_chunk_and_at_the_end
         chunks = (await tarry.start(flow)).readable()
         for text in ("one", "two", None):
             reading = asyncio.ensure_future(anext(chunks, None))
-            await until(lambda: reader.store.switchboard._polled and reader.store.is_idle)
+            await until(lambda: reader.store.switchboard._polled_later and reader.store.is_idle)
             turns.put_nowait(text)
             assert await reading == text
 

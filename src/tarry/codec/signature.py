@@ -83,13 +83,13 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, defaults: bool = False
     ) -> bytes:
         if self._takes_positions and not kwargs and len(args) == len(self._names):
-            named = zip(self._names, args)  # noqa: B905
+            named = dict(zip(self._names, args))  # noqa: B905
             if (*map(type, args),) == self._scalars:
                 try:
-                    return wire.check_size(wire.pack(dict(named)))
+                    return wire.check_size(wire.pack(named))
                 except (OverflowError, UnicodeError):
-                    named = zip(self._names, args)  # noqa: B905
-            return self._encode_named(named)
+                    pass  # a huge integer, or text that is not UTF-8
+            return self._encode_named(named.items())
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:

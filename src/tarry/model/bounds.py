@@ -8,6 +8,7 @@ _MIB = 2**20
 
 # One commit.
 BATCH_REQUESTS = 1000
+SMALL_BATCH_REQUESTS = 8
 BATCH_BYTES = 4 * _MIB
 FLUSH_STEPS = 1000  # that one flush starts
 FLUSH_BYTES = 4 * _MIB  # of their arguments

@@ -27,6 +27,7 @@ def time_in(resume_id: str) -> int | None:
         return None
 
 
+@lru_cache(maxsize=1024)
 def short_hash(text: str) -> str:
     """Names a token where the token itself must not appear."""
     return blake2b(text.encode(), digest_size=6).hexdigest()

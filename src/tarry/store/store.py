@@ -55,6 +55,8 @@ class Store:
         self._queue: deque[tuple[Request[Any], Callback]] = deque()
         self._halves: list[_Batch] = []  # of a batch that was refused; the last goes first
         self._committing = False
+        self._is_grouping = False
+        self._follow_ups: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._reads = 0
         self._last_created = 0
         self._emptied: asyncio.Future[None] | None = None
@@ -89,7 +91,24 @@ class Store:
         return not self._committing and not self._reads
 
     def soon(self, callback: Callable[..., None], *arguments: Any) -> None:
-        self.loop.call_soon(callback, *arguments, context=self._context)
+        """What a large batch's answers schedule runs together, after the tasks that they woke.
+
+        Python gets through a batch much faster one kind of work at a time.
+        """
+        if self._is_grouping:
+            self._follow_ups.append((callback, arguments))
+        else:
+            self.loop.call_soon(callback, *arguments, context=self._context)
+
+    def _follow_up(self) -> None:
+        callbacks = self._follow_ups
+        try:
+            while callbacks:
+                callback, arguments = callbacks.popleft()
+                callback(*arguments)
+        finally:
+            if callbacks:  # one has raised
+                self.soon(self._follow_up)
 
     def submit(self, request: Request[Any], callback: Callback) -> None:
         """The callback comes after the commit, and never from inside this call."""
@@ -159,7 +178,13 @@ class Store:
 
     def _committed(self, batch: _Batch, outcome: Outcome | StoreError) -> None:
         if isinstance(outcome, Outcome):
-            self._deliver(batch, outcome)
+            self._is_grouping = len(batch) > bounds.SMALL_BATCH_REQUESTS
+            try:
+                self._deliver(batch, outcome)
+            finally:
+                self._is_grouping = False
+                if self._follow_ups:
+                    self.soon(self._follow_up)
         elif isinstance(outcome, RefusedError) and len(batch) > 1:
             self._halves += batch[len(batch) // 2 :], batch[: len(batch) // 2]
         else:

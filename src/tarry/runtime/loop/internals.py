@@ -38,18 +38,13 @@ def limit_reads(connection: Any, size: int) -> None:
         connection._transport.max_size = size
 
 
-def run_without_task(work: Any, then: Callable[[], None], finished: object = None) -> None:
-    """Runs a coroutine that awaits only futures, and calls back from a plain loop callback.
-
-    It begins at once and cannot be cancelled. A task would take three more turns of the loop.
-    """
+def run_without_task(work: Any, finished: object = None) -> None:
+    """Runs a coroutine that awaits only futures. Unlike a task it begins at once, uncancellably."""
     try:
-        work.send(None).add_done_callback(partial(run_without_task, work, then))
+        awaited = work.send(None)
     except StopIteration:
-        pass
-    else:
         return
-    then()
+    awaited.add_done_callback(partial(run_without_task, work))
 
 
 def waited_on(caller: FrameType) -> Collection[Any]:

@@ -38,18 +38,18 @@ class _JobRunner(sqlite3.Connection):
 
 
 class SqliteThread:
-    """Jobs and results pass through queues, so aiosqlite's debug log sees none of their values."""
+    """Jobs and results go round aiosqlite, so its debug log sees none of their values."""
 
     def __init__(self, path: Path) -> None:
         self.file = SqliteFile(path)
         self.in_use = threading.Lock()
         self._runner: aiosqlite.Connection | None = None
-        self._jobs: deque[Callable[[SqliteFile], Any]] = deque()
-        self._results: deque[Any] = deque()
+        self._jobs: deque[tuple[Callable[[SqliteFile], Any], Callable[[Any], None]]] = deque()
         with _forking:
             _THREADS.add(self)
 
     async def start(self) -> None:
+        self._loop = asyncio.get_running_loop()
         made: list[aiosqlite.Connection] = []
         factory = partial(_JobRunner, self._run_next_job)
         # aiosqlite's thread is a daemon if the thread that makes it is one, and a client that is
@@ -65,20 +65,21 @@ class SqliteThread:
         if self._runner is None:
             asyncio.get_running_loop().call_soon(done, StoreError("The client is closed."))
         else:
-            self._jobs.append(job)
-            internals.run_without_task(self._runner.commit(), lambda: done(self._results.popleft()))
+            self._jobs.append((job, done))
+            internals.run_without_task(self._runner.commit())
 
     def _run_next_job(self) -> None:
+        job, done = self._jobs.popleft()
         try:
             with self.in_use:
-                result = self._jobs.popleft()(self.file)
+                result = job(self.file)
         except StoreError as error:
             result = error
         except (sqlite3.OperationalError, OSError) as error:
             result = UnavailableError(f"The store {self.file.path} failed: {error}")
         except Exception as error:
             result = StoreError(f"The store {self.file.path} failed: {error!r}")
-        self._results.append(result)
+        self._loop.call_soon_threadsafe(done, result)
 
     async def call(self, job: Callable[[SqliteFile], T]) -> T:
         answered: asyncio.Future[T | StoreError] = asyncio.get_running_loop().create_future()

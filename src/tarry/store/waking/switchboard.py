@@ -19,7 +19,8 @@ class Switchboard:
     def __init__(self, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
         self._listeners: dict[Topic, dict[Callable[[Any], None], None]] = {}
-        self._polled: dict[Callable[[], None], None] = {}
+        self._polled_next: dict[Callable[[], None], None] = {}
+        self._polled_later: dict[Callable[[], None], None] = {}
         self._poll: asyncio.TimerHandle | None = None
         self.closed = False
 
@@ -45,16 +46,26 @@ class Switchboard:
         return Watch(self, topics)
 
     def poll_soon(self, look: Callable[[], None]) -> None:
-        """One timer serves all who wait, as most get a notice long before it fires."""
-        self._polled[look] = None
+        """Calls back after between half of `poll_seconds` and all of it.
+
+        One timer serves all who wait, as most get a notice long before that.
+        """
+        self._polled_later[look] = None
         if self._poll is None:
-            self._poll = asyncio.get_running_loop().call_later(self.poll_seconds, self._poll_all)
+            self._set_timer()
 
     def stop_polling(self, look: Callable[[], None]) -> None:
-        self._polled.pop(look, None)
+        self._polled_later.pop(look, None)
+        self._polled_next.pop(look, None)
 
-    def _poll_all(self) -> None:
-        looks, self._polled, self._poll = self._polled, {}, None
+    def _set_timer(self) -> None:
+        self._poll = asyncio.get_running_loop().call_later(self.poll_seconds / 2, self._on_timer)
+
+    def _on_timer(self) -> None:
+        looks, self._polled_next, self._polled_later = self._polled_next, self._polled_later, {}
+        self._poll = None
+        if self._polled_next:
+            self._set_timer()
         for look in looks:
             look()
 
@@ -62,7 +73,8 @@ class Switchboard:
         self.closed = True
         if self._poll is not None:
             self._poll.cancel()
-        self._poll_all()
+        for look in [*self._polled_next, *self._polled_later]:
+            look()
         self.notify(Closed())
 
 

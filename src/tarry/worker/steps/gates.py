@@ -23,6 +23,9 @@ class Gate:
 
     def take(self, waiter: Waiter, wanted: int) -> int:
         """Takes up to `wanted` places. A waiter that gets fewer is woken when there is another."""
+        if wanted <= self._free and not (self._kept or self._waiting):
+            self._free -= wanted
+            return wanted
         kept = self._kept.pop(waiter, 0)
         free = min(self._free, max(wanted - kept, 0))
         self._free -= free
