@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, get_args, get_type_hints
 
 import asyncpg
@@ -19,6 +20,8 @@ _STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
 # Classes of SQLSTATE: the connection, a read-only or aborted transaction, login, a missing
 # database, a rollback, a lock, a shutdown or cancel, and the server's own faults.
 _NOT_REFUSALS = ("08", "25", "28", "3D", "40", "55P03", "57", "58")
+# Two writers that add the same new rows must meet them in the same order.
+_WRITING_ORDER = attrgetter("table.lock_rank", "table.table", "verb", "columns")
 # A write without its rows, and whether there are several.
 _Form = tuple[str, type[Row], tuple[str, ...], bool]
 
@@ -43,27 +46,24 @@ def is_refusal(error: asyncpg.PostgresError) -> bool:
 
 
 async def _write(connection: Connection, writes: list[Write]) -> None:
-    # Two writers that add the same new rows must meet them in the same order.
-    writes = sorted(writes, key=lambda w: (w.table.lock_rank, w.table.table, w.verb, w.columns))
-    for group in _in_statements(writes):
-        forms = tuple((w.verb, w.table, w.columns, len(w.rows) > 1) for w in group)
-        await connection.execute(_writing(forms), *(a for write in group for a in _arrays(write)))
+    for group in _in_statements(sorted(writes, key=_WRITING_ORDER)):
+        forms: list[_Form] = []
+        arguments: list[Any] = []
+        for write in group:
+            forms.append((write.verb, write.table, write.columns, is_many := len(write.rows) > 1))
+            arguments += _arrays(write) if is_many else write.rows[0]
+        await connection.execute(_writing(tuple(forms)), *arguments)
 
 
 def _in_statements(writes: list[Write]) -> list[list[Write]]:
     """All in one round trip, unless that would be too large."""
-    if sum(_weight(write) for write in writes) < _STATEMENT_BYTES:
+    sizes = [len(row[-1]) for write in writes for row in write.rows if type(row[-1]) is bytes]
+    if sum(sizes) < _STATEMENT_BYTES:
         return [writes] if writes else []
     return [[replace(write, rows=[row])] for write in writes for row in write.rows]
 
 
-def _weight(write: Write) -> int:
-    return sum(len(row[-1]) for row in write.rows if type(row[-1]) is bytes)
-
-
 def _arrays(write: Write) -> Values:
-    if len(write.rows) == 1:
-        return write.rows[0]
     rows = write.rows
     if write.verb == "insert" and write.table.lock_rank != UNLOCKED:
         rows = sorted(rows, key=write.table.key_of)
