@@ -4,6 +4,7 @@ import asyncio
 import itertools
 
 import pytest
+from msgspec.structs import replace
 
 import tarry
 from tarry.store.rules.flush import Flush
@@ -170,3 +171,54 @@ async def test_a_step_does_not_begin_on_a_worker_that_lost_its_lease_and_has_joi
         slow.store.soon(withheld[0])
         await until(lambda: not slow.supervisor.residents.by_id)
     assert calls == [1]
+
+
+async def test_another_workers_start_of_a_step_is_not_taken_for_its_own(wf, store):
+    calls = []
+
+    @wf.step(max_retries=0)
+    async def charge() -> None:
+        calls.append(1)
+
+    @wf.workflow
+    async def flow() -> None:
+        await charge()
+
+    async with tarry.Worker(wf, store) as worker:
+        submit = worker.tokens.flush
+
+        def as_if_the_run_had_been_away(flush, done):
+            worker.tokens.flush = submit
+            flush.starts = [replace(start, time=start.time + 1) for start in flush.starts]
+            submit(flush, lambda answer: done(tarry.StoreError("The answer was lost.")))
+
+        worker.tokens.flush = as_if_the_run_had_been_away
+        with pytest.raises(tarry.WorkflowRunFailedError):
+            await result(await tarry.start(flow))
+    assert calls == []
+
+
+async def test_a_terminated_runs_step_is_cancelled_even_if_the_notice_is_lost(wf, store):
+    begun, cancelled = asyncio.Event(), asyncio.Event()
+
+    @wf.step(cancellable=True)
+    async def endless() -> None:
+        begun.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    @wf.workflow
+    async def flow() -> None:
+        await endless()
+
+    async with tarry.Worker(wf, store) as worker:
+        worker.store.backend.doorbell.poll_seconds = 0.02
+        run = await tarry.start(flow)
+        await begun.wait()
+        async with tarry.connect(store) as other:
+            other.store.backend.doorbell.send = lambda notices: None
+            await run.terminate()
+        await until(cancelled.is_set)
+        assert not worker.supervisor.residents.by_id

@@ -19,7 +19,7 @@ class StepCall:
 
     __slots__ = (
         *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
-        *("running", "site", "started_at", "starts", "step"),
+        *("running", "site", "started_at", "starts", "step", "this_start_at"),
     )
 
     def __init__(
@@ -34,7 +34,8 @@ class StepCall:
         self.attempt = 0  # attempts used, the running one included
         self.forgiven = 0  # of those, the ones from before a retry()
         self.starts = 0  # also counts those that a clean shutdown gave back
-        self.started_at = 0
+        self.started_at = 0  # of the first attempt
+        self.this_start_at = 0
         self.retry_at = 0
         self.running = False  # by the log: started, with no outcome yet
         self.abandoned = False  # it gets no further attempt
@@ -112,7 +113,7 @@ class StepCalls:
         call.running = True
         call.attempt = event.attempt
         call.starts += 1
-        call.started_at = call.started_at or event.time
+        call.started_at, call.this_start_at = call.started_at or event.time, event.time
         if not call.abandoned:
             self.changed.pop(call.op, None)
 

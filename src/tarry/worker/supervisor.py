@@ -64,7 +64,7 @@ class Supervisor:
         self.outfitter = Outfitter(store, workflows, self.residents, peers)
         self._membership = Membership(store, self.lease, peers, self._trouble)
         self._intake = Intake(store, workflows, self.residents, peers, self._progress)
-        self._sweep = Sweep(store, self.residents)
+        self._sweep = Sweep(store, self.residents, self.runner)
         self._scheduled: set[str] = set()
         self._jobs: TaskGroup | None = None
         self._supervising: asyncio.Task[None] | None = None

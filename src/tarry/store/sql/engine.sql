@@ -30,6 +30,10 @@ SELECT count(*) FROM (
 -- name: alerted
 SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
 
+-- name: not_owned
+SELECT w.value FROM json_each(:runs) AS w
+WHERE NOT EXISTS (SELECT 1 FROM tarry.runs WHERE id = w.value AND owner = :worker);
+
 -- name: owned
 SELECT id FROM tarry.runs WHERE owner = :worker;
 

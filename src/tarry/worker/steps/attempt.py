@@ -16,7 +16,7 @@ _ALL_ATTEMPTS = 2**31
 class Attempt:
     __slots__ = (
         *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
-        *("_lease_term", "key", "outcome", "step"),
+        *("_lease_term", "key", "outcome", "reserved_at", "step"),
     )
 
     def __init__(
@@ -25,6 +25,7 @@ class Attempt:
         call: StepCall,
         gate: Gate | None,
         on_outcome: Callable[["Attempt"], None],
+        reserved_at: int,
         is_last: bool = False,
     ) -> None:
         """For the attempt that the log has running, or else for the next one."""
@@ -33,6 +34,7 @@ class Attempt:
         self._gate = gate
         self._on_outcome = on_outcome
         self.step, self.op = call.step, call.op
+        self.reserved_at = reserved_at  # the time in its `step_started`
         self.key = (call.op, call.starts + (not call.running))
         self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
         self._task: asyncio.Task[None] | None = None
@@ -43,6 +45,10 @@ class Attempt:
     @property
     def is_launched(self) -> bool:
         return self._task is not None
+
+    @property
+    def run_id(self) -> str:
+        return self._scope.run_id
 
     def launch(self, arguments: bytes, scope: StepScope) -> None:
         self._scope = scope

@@ -66,9 +66,12 @@ class RunSteps:
         for call in replayed.open_steps.values():
             if not call.running:
                 continue
-            attempt = earlier.pop((call.op, call.starts), None)
-            if attempt is None:
-                attempt = Attempt(self._runner, call, None, self._on_outcome)
+            attempt = earlier.get((call.op, call.starts))
+            # If the run has been away, the start in the log may be another worker's.
+            if attempt is not None and attempt.reserved_at == call.this_start_at:
+                del earlier[attempt.key]
+            else:
+                attempt = Attempt(self._runner, call, None, self._on_outcome, call.this_start_at)
                 attempt.stop(Stop.CRASH)
             self._attempts[attempt.key] = attempt
             if attempt.outcome is not None:
@@ -101,7 +104,7 @@ class RunSteps:
                 if (call := queue.popleft()).abandoned:
                     gate.give_back()
                     continue
-                attempt = Attempt(self._runner, call, gate, self._on_outcome, is_last)
+                attempt = Attempt(self._runner, call, gate, self._on_outcome, now, is_last)
                 self._attempts[attempt.key] = attempt
                 self._reserved.append(attempt)
                 arguments = None if call.starts else call.arguments

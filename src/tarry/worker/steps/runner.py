@@ -20,6 +20,8 @@ from tarry.worker.steps.outcomes import Stop
 
 
 class Running(Protocol):
+    @property
+    def run_id(self) -> str: ...
     def stop(self, why: Stop) -> None: ...
     def leave_slot_to_thread(self) -> Callable[[], None]:
         """Returns what frees the attempt's slot, which it will then not do itself."""
