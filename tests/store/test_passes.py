@@ -156,3 +156,27 @@ async def test_a_dry_run_of_pruning_does_not_climb_a_chain_of_failed_parents(one
     assert await one.call(Prune(run_ids[-1:], 2, True)) == []
     assert await one.call(Prune(run_ids[-1:], 2, True, set(run_ids[:-1]))) == run_ids[-1:]
     assert most() <= 2
+
+
+async def test_children_that_a_worker_has_no_room_for_are_not_given_to_it(wf, store):
+    @wf.workflow
+    async def child() -> int:
+        return 1
+
+    @wf.workflow
+    async def parent() -> int:
+        runs = await asyncio.gather(*(tarry.start(child) for _ in range(60)))
+        return sum([await run.return_value() for run in runs])
+
+    async with tarry.Worker(wf, store, max_steps=1) as worker:
+        submit, commands = worker.tokens.flush, []
+
+        def noting_commands(flush, done):
+            commands.extend(flush.commands)
+            submit(flush, done)
+
+        worker.tokens.flush = noting_commands
+        assert await (await tarry.start(parent)).return_value() == 60
+    owners = [each.call.owner for each in commands if each.call.logged_as == "child_started"]
+    assert len(owners) == 60
+    assert 0 < owners.count(worker.store.id) <= 10  # the most busy runs, for one slot

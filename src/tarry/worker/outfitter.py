@@ -24,19 +24,21 @@ class Outfitter:
         self._saved_shapes: set[str] = set()
         store.switchboard.listen(StoreInDoubt, EVERYONE, lambda _: self._saved_shapes.clear())
 
-    def place(self, start: Start) -> None:
+    def place(self, start: Start, on_their_way: int = 0) -> None:
         """Has a new run come straight to this worker, if it has room and it is its turn."""
-        name = start.run.workflow
-        if name in self._workflows and self._residents.room > 0 and self._peers.is_our_turn(name):
+        name, has_room = start.run.workflow, self._residents.room > on_their_way
+        if name in self._workflows and has_room and self._peers.is_our_turn(name):
             start.owner = self._store.id
 
     def outfit(self, flush: Flush, trace: str | None) -> None:
         telemetry, run_id = self._store.telemetry, flush.fence.run_id
+        placed = 0
         for command in flush.commands:
             if type(command) is CreateHook and command.shape not in self._saved_shapes:
                 self._save_shape(command.shape)
             elif type(command) is MakeCall and isinstance(call := command.call, Start):
-                self.place(call)
+                self.place(call, placed)
+                placed += call.owner is not None
                 if telemetry is not None:
                     with telemetry.starting(call.run, telemetry.of_run(run_id, trace)):
                         pass
