@@ -12,7 +12,6 @@ from tarry.codec import wire
 from tarry.errors import ContextError, NondeterminismError
 from tarry.runtime import sites
 from tarry.runtime.current import body_or_none
-from tarry.runtime.loop.event_loop import running
 from tarry.store import formats
 from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
@@ -106,7 +105,7 @@ def connect(store: Location | None = None) -> Client:
 
 
 def current() -> Client:
-    if body := running.owner:
+    if body := body_or_none():
         body.journal.loop.refuse_if_closed()
         raise NondeterminismError(
             f"The workflow reads the store at {sites.caller()}, which would not replay alike. "
@@ -131,7 +130,7 @@ def current() -> Client:
 
 
 def now() -> int:
-    return time.time_ns() // 1000 if running.owner else current().store.clock.now()
+    return time.time_ns() // 1000 if body_or_none() else current().store.clock.now()
 
 
 async def on_client(

@@ -112,9 +112,8 @@ def webhook(
         raise UsageError("A webhook needs at least one method.")
     record = create_hook(WebhookRequest, metadata=metadata, webhook=msgpack.encode(settings))
     base = PublicBase.today()
-    if (
-        base or running.journal.replaying
-    ):  # no base is not pinned, so that setting one mends the run
+    # A missing base is not pinned, so that setting one mends the run.
+    if base or running.journal.replaying:
         base = running.choices.pinned("webhook_url", base)
     return Webhook(record, base, settings.manual)
 

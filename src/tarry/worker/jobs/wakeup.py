@@ -12,7 +12,7 @@ class Wakeup:
         self._alarm: Alarm | None = None
         self._alarm_at: int | None = None
 
-    def now(self, *news: object) -> None:
+    def now(self) -> None:
         self._event.set()
 
     def by(self, when: int) -> None:
