@@ -1,6 +1,7 @@
 """The workflows that features.py and latency.py time."""
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass
 
@@ -124,6 +125,20 @@ async def labelling(n: int) -> int:
 @wf.workflow
 async def big_value(data: bytes) -> int:
     return len(await mirror(data))
+
+
+NOISE = os.urandom(10 * 2**20 + 100)
+
+
+@wf.step
+async def noise(n: int) -> bytes:
+    return NOISE[n : n + 10 * 2**20]
+
+
+@wf.workflow
+async def distinct_results(count: int) -> None:
+    for n in range(count):
+        await noise(n)
 
 
 @wf.workflow

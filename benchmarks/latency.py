@@ -79,9 +79,9 @@ async def beside(name, heavy):
     show(f"a one-step run beside {name}", seconds)
 
 
-async def big_values():
-    for _ in range(10):
-        await finish(flows.big_value, bytes(10 * 2**20))
+async def big_values(make):
+    for n in range(20):
+        await finish(flows.big_value, make(n))
 
 
 async def flood():
@@ -120,7 +120,9 @@ async def main():
         await idle_latencies("from another process")
     async with empty_store(arguments.store) as store, tarry.Worker(flows.wf, store):
         await idle_latencies("in one process")
-        await beside("10 MiB values", big_values())
+        await beside("10 MiB values", big_values(lambda n: bytes(10 * 2**20)))
+        await beside("10 MiB of noise", big_values(lambda n: flows.NOISE[n : n + 10 * 2**20]))
+        await beside("steps that return 10 MiB of noise", finish(flows.distinct_results, 20))
         await beside("a run flooded by 100 senders", flood())
         await beside("a fan-out of 50,000 steps", finish(flows.at_once, 50_000, "plain"))
     print("\n| Steps in a row | commits a step | µs a step | µs to replay one |\n|--:|--:|--:|--:|")

@@ -113,3 +113,23 @@ asyncio.run(main())
 assert "opentelemetry" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0
+
+
+@dataclass(frozen=True)
+class Declined(tarry.FatalError):
+    code: int
+
+
+async def test_a_frozen_exception_passes_through_a_steps_span(wf, worker, spans):
+    @wf.step
+    async def charge() -> None:
+        raise Declined(402)
+
+    @wf.workflow
+    async def flow() -> None:
+        await charge()
+
+    async with worker():
+        with pytest.raises(tarry.WorkflowRunFailedError) as failed:
+            await result(await tarry.start(flow))
+    assert failed.value.error == Declined(402)

@@ -30,6 +30,7 @@ from tarry.client.webhook import Webhook, set_webhook_url, webhook
 from tarry.client.worker import Health, Worker
 from tarry.codec.custom import register_serializable, serializable
 from tarry.errors import (
+    ArgumentError,
     ContextError,
     EntityConflictError,
     FatalError,
@@ -70,6 +71,7 @@ from tarry.runtime.current import StepInfo, WorkflowInfo
 from tarry.runtime.definitions import Step, Workflow, Workflows
 
 __all__ = [
+    "ArgumentError",
     "BaseHook",
     "Client",
     "ContextError",

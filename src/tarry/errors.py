@@ -23,6 +23,10 @@ class TypeValidationError(FatalError):
     """A value does not fit its annotation."""
 
 
+class ArgumentError(TypeValidationError, TypeError):
+    """A call's arguments do not bind to the parameters. As for any function, it is a TypeError."""
+
+
 class SerializationError(FatalError):
     """A value cannot be stored, or stored bytes cannot be read."""
 

@@ -9,7 +9,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any
 
-from tarry.model import events, limits
+from tarry.model import events
 from tarry.model.ids import short_hash
 
 _stdlib = logging.getLogger("tarry")
@@ -73,9 +73,6 @@ def log_events(committed: Iterable[tuple[str, str, list[events.AnyEvent]]]) -> N
                     log_event(logger, run_id, workflow, event)
             elif type(event) in _WARNS and _WARNS[type(event)](event):
                 log_event(get_logger(), run_id, workflow, event)
-        if event.seq + 1 >= limits.LOG_EVENTS_WARNING > batch[0].seq:
-            advice = "start a fresh log with tarry.continue_as_new()"
-            warn("log_is_long", run_id=run_id, workflow=workflow, advice=advice)
 
 
 # For each type of event that may be worth a warning: whether one is.

@@ -60,9 +60,17 @@ class Telemetry:
         with self._span("resume", context, {"tarry.token_hash": short_hash(token)}):
             yield self._current()
 
-    def step(self, run_id: str, trace: str | None, name: str, step_id: str, attempt: int) -> Any:
+    async def step(
+        self, run_id: str, trace: str | None, name: str, step_id: str, attempt: int, work: Any
+    ) -> Any:
         attributes = {"tarry.run_id": run_id, "tarry.step_id": step_id, "tarry.attempt": attempt}
-        return self._span(f"step {name}", self.of_run(run_id, trace), attributes)
+        with self._span(f"step {name}", self.of_run(run_id, trace), attributes) as span:
+            try:
+                return await work
+            except Exception as error:
+                span.set_status(self._api.StatusCode.ERROR, type(error).__name__)
+                failure = error
+        raise failure  # from out here, as contextlib sets attributes on it, and it may be frozen
 
     def flushed(
         self, run_id: str, created: events.RunCreated, logged: Iterable[events.AnyEvent], now: int
@@ -99,7 +107,7 @@ class Telemetry:
         self._conflicts.add(1, {"tarry.kind": "fence"})
 
     @contextmanager
-    def _span(self, name: str, context: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    def _span(self, name: str, context: Any, attributes: dict[str, Any]) -> Iterator[Any]:
         # An exception's text may quote a payload or a token, so only its class is exported.
         with self._tracer.start_as_current_span(
             name,
@@ -109,7 +117,7 @@ class Telemetry:
             set_status_on_exception=False,
         ) as span:
             try:
-                yield
+                yield span
             except Exception as error:
                 span.set_status(self._api.StatusCode.ERROR, type(error).__name__)
                 raise

@@ -9,6 +9,7 @@ from tarry.store.rules.calls import CallRequest
 
 REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
 PUBLIC = """
+    ArgumentError
     BaseHook Client ContextError Duration EntityConflictError Event FatalError Health Hook
     HookConflictError HookDisposedError HookEvent HookNotFoundError HookResumeConflictError
     LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage RetryableError

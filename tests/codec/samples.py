@@ -2,9 +2,10 @@
 
 import dataclasses
 import enum
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path, PureWindowsPath
 from typing import Generic, Literal, NamedTuple, TypeVar
 from uuid import UUID
@@ -95,6 +96,11 @@ PLAIN = [
     datetime(2026, 5, 4, 3, 2, 1, 123456, UTC),
     datetime(2026, 5, 4, tzinfo=timezone(-timedelta(hours=3, minutes=30))),
     datetime(2026, 10, 25, 2, 30, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
+    datetime(2026, 1, 1, fold=1),
+    datetime(2026, 1, 3, tzinfo=ZoneInfo("Europe/Berlin"), fold=1),
+    datetime(2026, 1, 2, tzinfo=timezone(timedelta(hours=1), "Central European")),
+    *(time(2, fold=1), ip_address("10.0.0.1"), ip_network("fe80::/64"), ip_interface("10.0.0.1/8")),
+    *(deque([7, 8], maxlen=2), defaultdict(list, a=[1]), OrderedDict(b=2), Counter("abb")),
     *(datetime.min, date.max, time(1, 2, 3, 4), time(1, tzinfo=UTC)),
     *(timedelta.max, timedelta(microseconds=-1), Decimal("1.10"), Decimal("-0E+3"), UUID(int=7)),
     *(Path("a/b"), Path("caf\udce9"), PureWindowsPath("c:/a")),
@@ -122,19 +128,26 @@ ANNOTATED = [
 
 
 def exactly(value):
-    """Equal only for values of the same types throughout, with their dicts in the same order."""
+    """Equal only for values that no program could tell apart, as `==` often cannot."""
+    state = {key: item for key, item in getattr(value, "__dict__", {}).items() if key[:2] != "__"}
+    if isinstance(value, enum.Enum):
+        return type(value), value
     if isinstance(value, dict):
-        inside = [exactly(item) for item in value.items()]
+        inside = [exactly(item) for item in value.items()], getattr(value, "default_factory", None)
     elif isinstance(value, list | tuple | deque):
-        inside = [exactly(item) for item in value]
+        inside = [exactly(item) for item in value], getattr(value, "maxlen", None)
     elif isinstance(value, set | frozenset):
         inside = sorted(map(exactly, value), key=repr)
     elif isinstance(value, pydantic.BaseModel):
-        inside = exactly(dict(value))
+        others = (value.model_extra, getattr(value, "__pydantic_private__", None))
+        inside = sorted(value.model_fields_set), exactly(others)
     elif dataclasses.is_dataclass(value):
-        inside = exactly(vars(value))
-    elif isinstance(value, pydantic.SecretStr):
-        inside = value.get_secret_value()
+        inside = [exactly(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif isinstance(value, datetime | time):
+        inside = repr(value.replace(tzinfo=None)), value.utcoffset(), value.tzname()
+        inside += (getattr(value.tzinfo, "key", None),)
+    elif hasattr(value, "get_secret_value"):
+        inside = exactly(value.get_secret_value())
     else:
-        inside = repr(value)
-    return type(value), inside
+        inside, state = repr(value), {}
+    return type(value), inside, sorted((name, exactly(item)) for name, item in state.items())

@@ -69,7 +69,7 @@ def accepts(check, *arguments):
 def test_the_schema_gives_the_verdict_that_the_class_would(field):
     schema = json.loads(shapes.SCHEMAS[shapes.shape_of(Order)])
     for value in SAMPLES[field]:
-        by_class = accepts(codec_for(Order).validate, {field: value}, "payload")
+        by_class = accepts(codec_for(Order).converter.validate, {field: value}, "payload")
         assert accepts(partial(fitting.check, typed_in=True), {field: value}, schema) == by_class, (
             value
         )

@@ -1,14 +1,22 @@
 import dataclasses
+import re
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
-from typing import Any
+from ipaddress import IPv4Address
+from types import MappingProxyType
+from typing import Annotated, Any, Generic, NotRequired, TypedDict
+from uuid import uuid4
 
+import numpy
 import pydantic
 import pytest
 
-from tarry import SerializationError, TypeValidationError
+from tarry import SerializationError, TypeValidationError, register_serializable
 from tarry.codec.typed import Codec
-from tests.codec.samples import ANNOTATED, PLAIN, Box, Cat, Colour, Line, Mode, Size, exactly
+from tests.codec.samples import ANNOTATED, PLAIN, Box, Cat, Colour, Line, Mode, Size, T, exactly
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +56,64 @@ class Secretive(pydantic.BaseModel):
     _key: str = "default"
 
 
+class Aliased(pydantic.BaseModel):
+    amount_cents: int = pydantic.Field(0, alias="amountCents")
+
+
+class Feed(pydantic.BaseModel):
+    names: Iterable[str]
+
+
+class Message(TypedDict):
+    turn: int
+    replies: NotRequired[Iterable["Message"]]
+
+
+@dataclasses.dataclass
+class Thread:
+    first: Message
+
+
+@dataclasses.dataclass
+class Priced:
+    price: Decimal
+
+
+@dataclasses.dataclass
+class Doubled:
+    n: int
+    tries: int = dataclasses.field(default=0, init=False, compare=False)
+
+    def __post_init__(self):
+        self.n *= 2
+        self.pattern = re.compile(str(self.tries))
+
+
+class Guarded(pydantic.BaseModel):
+    _lock = pydantic.PrivateAttr(default_factory=threading.Lock)
+
+
+class Encoded(pydantic.BaseModel, use_enum_values=True):
+    data: pydantic.Base64Bytes
+    parsed: pydantic.Json[dict]
+    colour: Colour
+    address: pydantic.IPvAnyAddress
+    database: pydantic.PostgresDsn
+    size: pydantic.ByteSize
+    key: pydantic.SecretBytes
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
+def tried_twice():
+    job = Doubled(2)
+    job.n, job.tries = 7, 0
+    job.note = ["set later"]
+    return job
+
+
 def with_private_state():
     model = Secretive()
     model._key = "changed"
@@ -62,6 +128,61 @@ def there_and_back(annotation, value):
 @pytest.mark.parametrize(("annotation", "value"), ANNOTATED, ids=lambda each: type(each).__name__)
 def test_an_annotated_value_comes_back_exactly(annotation, value):
     assert exactly(there_and_back(annotation, value)) == exactly(value)
+
+
+ENCODED = Encoded(
+    data="/w==",
+    parsed='{"a": 1}',
+    colour=Colour.RED,
+    address="::1",
+    database="postgres://u:p@a,b/db",
+    size="1KiB",
+    key=b"k",
+)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(Growing(text="a"), with_private_state(), tried_twice(), ENCODED, Aliased()),
+        *(Aliased(amountCents=0), Aliased.model_construct(amount_cents="unchecked")),
+        Page[Line](items=[Line("a")]),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_an_instance_keeps_what_its_class_would_not_make_again(value, count):
+    values = [value] * count
+    assert exactly(there_and_back(list[type(value)], values)) == exactly(values)
+
+
+def test_state_that_can_be_neither_stored_nor_made_again_is_refused_by_name():
+    changed = Doubled(1)
+    changed.pattern = re.compile("another")
+    with pytest.raises(SerializationError, match=r"value\[0\] has an attribute pattern"):
+        Codec(list[Doubled]).encode([changed])
+    with pytest.raises(SerializationError, match="attribute _lock"):
+        Codec(Guarded).encode(Guarded())
+
+
+def test_a_registered_array_passes_inside_other_values():
+    class Array(numpy.ndarray):
+        pass
+
+    @dataclasses.dataclass
+    class Sample:
+        weights: Array = None
+        scale: float = 1.0
+
+    register_serializable(
+        Array, serialize=Array.tolist, deserialize=lambda items: numpy.array(items).view(Array)
+    )
+    (back,) = there_and_back(list[Sample], (Sample(numpy.arange(3).view(Array), 2),))
+    assert (type(back.weights), back.weights.tolist(), repr(back.scale)) == (
+        Array,
+        [0, 1, 2],
+        "2.0",
+    )
 
 
 def test_a_plain_value_comes_back_exactly_under_its_own_type():
@@ -79,6 +200,31 @@ def test_a_plain_value_comes_back_exactly_under_its_own_type():
         (Colour, "red", Colour.RED),
         (Line, {"sku": "a"}, Line("a")),
         (Tidied, {"text": " a "}, Tidied(text="a")),
+        (Growing, {"text": "a"}, Growing(text="a")),
+        (pydantic.Base64Bytes, "/w==", b"\xff"),
+        (pydantic.Json[list[int]], "[1]", [1]),
+        (Aliased, {"amountCents": "19"}, Aliased(amountCents=19)),
+        (Aliased, {"amount_cents": 19}, Aliased(amountCents=19)),
+        (list[Aliased], [{}], [Aliased()]),
+        (Priced, Priced(5), Priced(Decimal(5))),
+        (Iterable[int], (n for n in "12"), [1, 2]),
+        (Iterable[int], ("1", 2), (1, 2)),
+        (Iterable[Line], [{"sku": "a"}], [Line("a")]),
+        (Sequence[int], deque(["1"], maxlen=3), deque([1], maxlen=3)),
+        (deque[int], deque(["1"], maxlen=3), deque([1], maxlen=3)),
+        (dict[str, int], defaultdict(int, a="1"), defaultdict(int, a=1)),
+        (Mapping[str, int], MappingProxyType({"a": 1}), {"a": 1}),
+        (Message, {"more": (1,), "turn": "2"}, {"more": (1,), "turn": 2}),
+        (dict[int, Message], {"1": {"turn": "2", "more": 3}}, {1: {"turn": 2, "more": 3}}),
+        (
+            Message,
+            {"turn": "1", "replies": iter([{"turn": 2}])},
+            {"turn": 1, "replies": [{"turn": 2}]},
+        ),
+        (Thread, {"first": {"turn": "1"}}, Thread({"turn": 1})),
+        (Feed, Feed(names=["a"]), Feed.model_construct(names=["a"])),
+        (IPv4Address, "10.0.0.1", IPv4Address("10.0.0.1")),
+        (pydantic.SecretStr, "a", pydantic.SecretStr("a")),
     ],
 )
 def test_a_value_is_converted_to_its_annotation(annotation, given, received):
@@ -97,11 +243,9 @@ def test_a_value_is_converted_to_its_annotation(annotation, given, received):
         (Line, GiftLine("a")),
         (list[Cat], [Kitten()]),
         (Line, Line("a", "2")),
-        (Growing, Growing(text="a")),
-        (Growing, {"text": "a"}),
-        (Secretive, with_private_state()),
+        (Annotated[str, pydantic.AfterValidator(lambda text: f"{text}{uuid4()}")], "a"),
     ],
-    ids=repr,
+    ids=lambda each: type(each).__name__,
 )
 def test_a_value_that_would_come_back_changed_is_refused(annotation, value):
     with pytest.raises(SerializationError, match="would come back"):
@@ -110,8 +254,7 @@ def test_a_value_that_would_come_back_changed_is_refused(annotation, value):
 
 def test_a_member_of_a_union_never_comes_back_as_its_lookalike():
     assert there_and_back(Line | Lookalike, Line("a")) == Line("a")
-    with pytest.raises(SerializationError, match="Lookalike"):
-        Codec(Line | Lookalike).encode(Lookalike("a"))
+    assert there_and_back(Line | Lookalike, Lookalike("a")) == Lookalike("a")
 
 
 @pytest.mark.parametrize(
@@ -120,6 +263,7 @@ def test_a_member_of_a_union_never_comes_back_as_its_lookalike():
         (int, "hunter2", "order:"),
         (None, "hunter2", "order:"),
         (list[Line], [Line("a", "hunter2")], "order.0.count:"),
+        (Iterable[int], [1, "hunter2"], "order.1:"),
         (Line, {"count": 1, "other": "hunter2"}, "order.sku:"),
     ],
 )

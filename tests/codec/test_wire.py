@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from msgspec.msgpack import Ext
 
 from tarry import LimitError, SerializationError
-from tarry.codec import wire
+from tarry.codec import comparing, decoding, wire
 from tarry.codec.typed import ANY
 from tarry.model import limits
 from tests.codec.samples import PLAIN, exactly
@@ -19,7 +19,7 @@ zones = st.sampled_from([None, UTC, timezone(timedelta(hours=5, minutes=45, seco
 scalars = st.one_of(
     *(st.none(), st.booleans(), st.integers(), st.floats(allow_nan=False), st.text(), st.binary()),
     *(st.dates(), st.timedeltas(), st.uuids(), st.decimals(allow_nan=False)),
-    (st.datetimes(timezones=zones) | st.times(timezones=zones)).map(lambda t: t.replace(fold=0)),
+    st.datetimes(timezones=zones) | st.times(timezones=zones),
 )
 keys = scalars | st.tuples(scalars, scalars) | st.frozensets(scalars, max_size=3)
 values = st.recursive(
@@ -58,7 +58,7 @@ def reordered(value):
 def test_any_value_comes_back_exactly(value):
     data = ANY.encode(value)
     assert exactly(ANY.decode(data)) == exactly(value)
-    assert wire.digest(data) == wire.digest(ANY.encode(reordered(value)))
+    assert comparing.digest(data) == comparing.digest(ANY.encode(reordered(value)))
 
 
 def test_a_digest_ignores_the_order_of_a_set_and_nothing_else():
@@ -66,7 +66,7 @@ def test_a_digest_ignores_the_order_of_a_set_and_nothing_else():
     assert list(one_way) != list(other_way)
     assert ANY.encode(one_way) == ANY.encode(other_way)
     different = [*PLAIN, [1, 2], [2, 1], (1, 2), {1, 2}, {1: 2}, {2: 1}, {"1": 2}]
-    assert len({wire.digest(ANY.encode(value)) for value in different}) == len(different)
+    assert len({comparing.digest(ANY.encode(value)) for value in different}) == len(different)
 
 
 def damaged(data, chance):
@@ -77,7 +77,7 @@ def damaged(data, chance):
     return bytes(data)
 
 
-@pytest.mark.parametrize("read", [wire.decode, wire.decode_for_display, wire.digest])
+@pytest.mark.parametrize("read", [decoding.decode, decoding.decode_for_display, comparing.digest])
 def test_damaged_bytes_are_read_or_refused_and_import_nothing(read):
     chance, refused = random.Random(1), 0
     intact = [ANY.encode(wrap(value)) for value in PLAIN for wrap in (lambda v: v, lambda v: (v,))]
@@ -104,14 +104,14 @@ def test_damaged_bytes_are_read_or_refused_and_import_nothing(read):
 )
 def test_bytes_that_no_encoder_wrote_are_refused(data):
     with pytest.raises(SerializationError, match="cannot be read"):
-        wire.decode(data)
+        decoding.decode(data)
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
 def test_the_depth_limit_is_exact(wrap):
     deepest = nested(wrap, 100)
     assert ANY.decode(ANY.encode(deepest)) == deepest
-    assert wire.digest(ANY.encode(deepest)) != wire.digest(ANY.encode(nested(wrap, 99)))
+    assert comparing.digest(ANY.encode(deepest)) != comparing.digest(ANY.encode(nested(wrap, 99)))
     with pytest.raises(LimitError, match="the limit is 100"):
         ANY.encode(wrap(deepest))
 
@@ -142,10 +142,13 @@ def test_shared_references_cannot_spell_an_endless_value(monkeypatch):
         ({"a": [1, (object(),)]}, "value['a'][1][0] is of type object"),
         ([1j], "value[0] is of type complex"),
         ({"f": print}, "value['f'] is of type builtin_function_or_method"),
-        ([type("Text", (str,), {})("a")], "value[0] is of type Text"),
+        ([type("Text", (str,), {})("a")], "value[0] holds a Text"),
         ({"a": "\ud800"}, "value['a'] holds a lone surrogate"),
         ({"\ud800": 1}, "value holds a lone surrogate"),
-        (collections.OrderedDict(a=1), "OrderedDict, which would come back as another type"),
+        ({"d": collections.defaultdict(lambda: 1)}, "value['d'] is a defaultdict whose factory"),
+        ({"g": (n for n in "ab")}, "value['g'] is an iterator (generator)"),
+        ({(1, object()): 1}, "value (a key)[1] is of type object"),
+        ([*[{"n": [1]}] * 9, {"n": [1j]}], "value[9]['n'][0] is of type complex"),
     ],
     ids=lambda each: ascii(each) if isinstance(each, str) else "",
 )

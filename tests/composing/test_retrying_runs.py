@@ -71,7 +71,7 @@ async def test_a_run_goes_on_from_its_failure_and_the_old_log_is_kept(worker, se
             (run.run_id, "completed")
         ]
         rows = await one.store.read(
-            "log_page", run_id=run.run_id, log=0, after=0, upto=1000, limit=1000
+            "log_page", run_id=run.run_id, log=0, after=0, upto=1000, limit=1000, bytes=10**6
         )
     assert [event for (row,) in rows for event in decode_events(row)] == old
     assert service.calls == ["charge", "ship", "ship", "ship", "mail"]

@@ -9,11 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tarry
-from tarry.codec import wire
+from tarry.codec import comparing, encoding, wire
 from tests.hooks.support import Note, life, outcome, started
 from tests.support.waiting import result, until_logged
 
-MESSAGE = tarry.ResumeMessage("a", "run.0.0", "id", 1, "shape", wire.encode({"text": "x"})[0])
+MESSAGE = tarry.ResumeMessage("a", "run.0.0", "id", 1, "shape", encoding.encode({"text": "x"}))
 DATA = MESSAGE.to_bytes()
 HEADER = DATA[:6]
 fuzz = settings(max_examples=150, deadline=None, derandomize=True, database=None)
@@ -109,7 +109,7 @@ def check_is_refused_or_sound(data):
     except tarry.SerializationError:
         return
     assert tarry.ResumeMessage.from_bytes(message.to_bytes()) == message
-    assert len(wire.digest(message.payload)) == 16
+    assert len(comparing.digest(message.payload)) == 16
     assert message.made_at >= 0
     assert "\0" not in message.token + message.hook_id + message.resume_id
 

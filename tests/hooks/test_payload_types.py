@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 import tarry
-from tarry.codec import fitting, shapes, wire
+from tarry.codec import encoding, fitting, shapes
 from tarry.codec.typed import codec_for
 from tests.hooks.support import Note, life, outcome, received, started
 from tests.support.waiting import result, until_logged
@@ -185,7 +185,7 @@ def refuses(check, *args):
 def test_the_store_never_refuses_what_the_hooks_class_would_take(annotation):
     payload_type = make_dataclass("Payload", [("value", annotation)], bases=(tarry.BaseHook,))
     schema = shapes.SCHEMAS[shapes.shape_of(payload_type)]
-    payloads = [(value, wire.encode({"value": value})[0]) for value in VALUES]
+    payloads = [(value, encoding.encode({"value": value})) for value in VALUES]
     assert [
         value
         for value, payload in payloads
@@ -216,5 +216,5 @@ def test_a_refusal_names_the_path_to_the_misfit(annotation, value, problem):
     payload_type = make_dataclass("Payload", [("value", annotation)], bases=(tarry.BaseHook,))
     schema = shapes.SCHEMAS[shapes.shape_of(payload_type)]
     with pytest.raises(tarry.TypeValidationError) as refusal:
-        fitting.check_stored(wire.encode({"value": value})[0], schema)
+        fitting.check_stored(encoding.encode({"value": value}), schema)
     assert str(refusal.value) == f"The hook takes Payload, but {problem}."

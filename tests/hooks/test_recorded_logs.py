@@ -3,7 +3,7 @@
 import pytest
 
 import tarry
-from tarry.codec import shapes, wire
+from tarry.codec import encoding, shapes
 from tarry.model import bounds, events
 from tarry.model.commands import CreateHook, DisposeHook
 from tarry.store import reading
@@ -42,7 +42,7 @@ class Log:
         now = self._store.clock.now()
         await self.add(
             events.StepStarted(0, now, op, step.name, 1, step.signature.encode((), {})),
-            events.StepCompleted(0, now, op, step.name, wire.encode(None)[0]),
+            events.StepCompleted(0, now, op, step.name, encoding.encode(None)),
         )
 
     def _id(self, op):

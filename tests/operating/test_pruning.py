@@ -1,3 +1,4 @@
+import os
 from dataclasses import dataclass
 
 import pytest
@@ -149,7 +150,7 @@ async def test_sqlite_reuses_the_space(sqlite_store, tmp_path):
     for _ in range(3):
         async with tarry.connect(sqlite_store) as client:
             for _ in range(10):
-                await (await tarry.start(quick, "x" * 100_000)).terminate()
+                await (await tarry.start(quick, os.urandom(100_000).hex())).terminate()
             await prune(client)
         sizes.append((tmp_path / "tarry.db").stat().st_size)
     assert 10**6 < sizes[0] <= sizes[2] < sizes[0] * 1.1

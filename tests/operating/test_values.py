@@ -5,7 +5,7 @@ from decimal import Decimal
 import pytest
 
 import tarry
-from tarry.codec import wire
+from tarry.codec import encoding
 from tarry.operating import json_input
 from tarry.operating.values import display
 
@@ -24,11 +24,11 @@ from tarry.operating.values import display
     ],
 )
 def test_every_stored_value_is_shown_as_strict_json(value, shown):
-    assert json.loads(json.dumps(display(wire.encode(value)[0]), allow_nan=False)) == shown
+    assert json.loads(json.dumps(display(encoding.encode(value)), allow_nan=False)) == shown
 
 
 def test_a_list_neither_decodes_a_huge_value_nor_fails_on_a_damaged_one():
-    assert display(wire.encode("x" * 10**5)[0], brief=True) == "<100,005 bytes>"
+    assert display(encoding.encode("x" * 10**5), brief=True) == "<100,005 bytes>"
     assert display(b"\xc1") == "<1 bytes that cannot be read>"
 
 

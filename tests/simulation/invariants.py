@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from functools import partial
 
-from tarry.codec import wire
+from tarry.codec import decoding
 from tarry.errors import ReplayDivergenceError
 from tarry.model import events
 from tarry.model.clock import SECOND
@@ -17,7 +17,7 @@ _START_LAG = SECOND // 2  # from a permit to its step's first line, when no faul
 
 def step_labels(log):
     starts = (e for e in log if isinstance(e, events.StepStarted) and e.arguments is not None)
-    return {event.op: wire.decode_leniently(event.arguments)["label"] for event in starts}
+    return {event.op: decoding.decode_leniently(event.arguments)["label"] for event in starts}
 
 
 def check_claims(ledger):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tarry.model import commands, events
 from tarry.model.clock import SECOND
-from tarry.store import sql
+from tarry.store import envelope, sql
 from tarry.store.custody import Stale
-from tarry.store.rows import LogRow, RunRow, TokenRow, WorkerRow
+from tarry.store.rows import LogRow, PieceRow, RunRow, TokenRow, WorkerRow
 from tarry.store.rules.flush import Flushed
 from tarry.store.rules.permits import Grant, SetPermits
 from tarry.store.rules.sending import Send
@@ -128,7 +128,8 @@ class Ledger:
                         "SELECT events FROM tarry.log WHERE run_id = ? AND log = ? AND upto = ?",
                         (run_id, log, upto),
                     )
-                    logged += [Logged(now, run_id, log, e) for e in events.decode_events(data)]
+                    whole = [self._opened(run_id, each) for each in events.decode_events(data)]
+                    logged += [Logged(now, run_id, log, each) for each in whole]
             elif (verb, table) == ("delete", WorkerRow):
                 for (worker,) in rows:
                     self.reaped[worker].append(now)
@@ -160,6 +161,14 @@ class Ledger:
         self.executions.append(Execution(run_id, label, step, node, now, was_delayed))
         self.note(node.name, "begins", step, label, run_id)
         return self.executions[-1]
+
+    def _opened(self, run_id, event):
+        piece = "SELECT * FROM tarry.pieces WHERE run_id = ? AND digest = ?"
+        pieces = {
+            digest: PieceRow(*self._query(piece, (run_id, digest)).fetchone())
+            for digest in envelope.digests_in(envelope.envelopes_in(event))
+        }
+        return envelope.opened(event, pieces)
 
     def _query(self, statement, parameters=()):
         return self._database.execute(_for_sqlite(statement), parameters)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from tarry.codec import fitting, wire
+from tarry.codec import comparing, fitting, wire
 from tarry.model import ids
 from tarry.model.clock import SECOND
 from tarry.model.commands import CreateHook, NewRun, StartKey
@@ -31,14 +31,22 @@ class Apply(Request[Any]):
 
 
 def start(owner=None, key=None, **options):
-    key = key and StartKey(key, "", (b"", b""))
+    key = key and StartKey(key, "", (b"", b""), lambda created: False)
     return Start(NewRun(ids.new_id(0), "flow", wire.pack({}), bytes(48), key, **options), owner)
 
 
 def send(token, resume_id, value=0, **options):
     payload = wire.pack(value)
     return Send(
-        token, resume_id, payload, wire.digest(payload), 0, "", fitting.check_stored, **options
+        token,
+        resume_id,
+        payload,
+        comparing.digest(payload),
+        0,
+        "",
+        fitting.check_stored,
+        comparing.same,
+        **options,
     )
 
 

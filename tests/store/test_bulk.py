@@ -10,7 +10,7 @@ import pytest
 
 import tarry
 from tarry.codec.typed import codec_for
-from tarry.model import bounds
+from tarry.model import bounds, events
 from tarry.store import reading
 from tests.support.composing import failure
 from tests.support.databases import query
@@ -74,8 +74,7 @@ async def assert_all_are_logged(client, store, run):
     assert [codec_for(Blob).decode(each, "") for each in payloads] == list(map(blob, range(COUNT)))
     assert [event.seq for event in log] == list(range(len(log)))
     row = await reading.run(client.store, run.run_id)
-    size = f"SELECT sum(length(events)) FROM tarry.log WHERE log = {row.log}"
-    assert await query(store, size) == [(row.size,)]
+    assert row.size == pytest.approx(len(events.encode(log)), abs=3 * len(log))
     assert await query(store, "SELECT 1 FROM tarry.mail UNION SELECT 1 FROM tarry.held") == []
 
 

@@ -22,6 +22,7 @@ BY_COLUMN = [
     *((table, "run_id") for table in (rows.TokenRow, rows.LogRow, rows.PastHookRow)),
     *((table, "run_id") for table in (rows.RunResumeRow, rows.WatcherRow)),
     *((table, "run_id") for table in (rows.StreamRow, rows.StreamWriteRow, rows.ChunkRow)),
+    (rows.PieceRow, "run_id"),
 ]
 INDEX_OF = {
     "due": "runs_due",

@@ -4,11 +4,12 @@ import pytest
 
 import tarry
 import tarry.testing
-from tarry.codec import failures
+from tarry.codec import comparing, failures, wire
+from tarry.codec.typed import Codec
 from tarry.model.choices import Choices, Pin
 from tarry.model.failure import Failure
 from tarry.worker.steps.outcomes import StepInterruptedError
-from tests.fixtures import format_1
+from tests.fixtures import format_1, format_1_values
 from tests.fixtures.format_1 import Note
 from tests.support.composing import failure
 from tests.support.older import make_format_1
@@ -24,6 +25,31 @@ async def old_store(blank_store):
 async def test_exported_logs_replay():
     assert format_1.LOGS.read_text().count("\n") == 9
     await tarry.testing.replay(format_1.wf, format_1.LOGS)
+
+
+async def test_inputs_that_are_now_encoded_otherwise_still_replay():
+    await tarry.testing.replay(format_1_values.wf, format_1_values.LOGS)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("undeclared keys", {"role": "tool"}), ("bound", [1, 3])]
+)
+async def test_a_changed_input_still_diverges_from_format_1(monkeypatch, name, other):
+    monkeypatch.setitem(format_1_values.INPUTS, name, (None, lambda: other))
+    with pytest.raises(tarry.ReplayDivergenceError, match=name):
+        await tarry.testing.replay(format_1_values.wf, format_1_values.LOGS)
+
+
+def test_a_repeat_matches_a_payload_that_format_1_stored_unconverted():
+    Line = format_1_values.Line
+    stored, codec = wire.pack({"price": 3, "colour": "red"}), Codec(Line)
+    assert comparing.same_payload(stored, codec.encode(Line(3)))
+    assert not comparing.same_payload(stored, codec.encode(Line(4)))
+
+
+def test_format_1s_error_for_a_bad_call_comes_back_under_its_public_name():
+    stored = Failure("tarry.codec.signature", "_BadCall", "step(): too many arguments", "")
+    assert type(failures.restore(stored)) is tarry.ArgumentError
 
 
 async def test_stored_runs_replay_and_finish(old_store):

@@ -12,10 +12,11 @@ import pytest
 import tarry.store.postgres.backend  # noqa: F401  (so that `be_impatient` finds it)
 from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.rows import Row
+from tarry.store.rows import PieceKeyRow, Row
 from tests.support import postgres
 
-TABLES = sorted(Row.__subclasses__(), key=lambda table: table.lock_rank)
+TABLES = [table for table in Row.__subclasses__() if table is not PieceKeyRow]
+TABLES.sort(key=lambda table: table.lock_rank)
 
 
 def is_sqlite(store):

@@ -10,7 +10,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from tarry.codec import shapes, wire
+from tarry.codec import encoding, shapes
 from tarry.codec.typed import codec_for
 from tarry.web.ui import forms
 
@@ -50,7 +50,7 @@ def fields_of(kind):
 def filled(kind, texts):
     fields = fields_of(kind)
     payload = forms.payload(fields, {each.name: texts.get(each.label, "") for each in fields})
-    return codec_for(kind).decode(wire.encode(payload)[0])
+    return codec_for(kind).decode(encoding.encode(payload))
 
 
 def test_each_type_gets_its_control():

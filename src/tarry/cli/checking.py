@@ -12,7 +12,7 @@ from tarry.cli import apps, output, parameters
 from tarry.cli.parameters import BAD_NEWS, json_option, store_option
 from tarry.client.checking import check_stored
 from tarry.client.connection import Client
-from tarry.codec import wire
+from tarry.codec import decoding
 from tarry.errors import FatalError, RunNotFoundError, StoreError, TarryError
 from tarry.model.events import RunCreated
 from tarry.operating import health, timeline
@@ -104,7 +104,7 @@ async def _replay(store: Store, run: RunRow, workflow: Workflow[..., Any]) -> No
         except FatalError as error:
             raise FatalError(f"Run {run.id} can no longer begin: {error}") from None
         for name in workflow.signature.required():
-            if name not in wire.decode_for_display(created.arguments):
+            if name not in decoding.decode_for_display(created.arguments):
                 raise FatalError(f"Run {run.id} was started without the argument {name!r}.")
 
 

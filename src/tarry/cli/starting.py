@@ -13,7 +13,7 @@ from tarry.cli import apps, output, parameters
 from tarry.cli.parameters import BAD_NEWS, DURATION, json_option, read_json, store_option
 from tarry.client.connection import Client
 from tarry.client.runs import get_run
-from tarry.codec import wire
+from tarry.codec import annotations
 from tarry.errors import RunCancelledError, TypeValidationError, UsageError, WorkflowRunFailedError
 from tarry.model.clock import Clock
 from tarry.model.commands import NewRun
@@ -93,13 +93,18 @@ def _request(workflow: Workflow[..., Any], given: Any) -> NewRun:
         if declared[key].kind is Parameter.VAR_POSITIONAL and not isinstance(value, list):
             raise UsageError(f"The argument {key!r} of {workflow.name} must be a list.")
     request = workflow.new_run(*workflow.signature.arrange(named), Clock().now())
-    for path in _dropped(named, wire.decode_for_display(request.arguments), ""):
+    for path in _dropped(named, workflow.signature.decode_named(request.arguments), ""):
         raise TypeValidationError(f"{workflow.name} takes no field {path[1:]:.200}.")
     return request
 
 
 def _dropped(given: Any, stored: Any, path: str) -> Iterator[str]:
     """The fields that validation left out, as it does a misspelt one."""
+    if annotations.is_model(type(stored)) and stored.__pydantic_root_model__:
+        stored = stored.root
+    elif isinstance(given, dict) and (fields := annotations.fields_by_input_key(type(stored))):
+        extras = getattr(stored, "__pydantic_extra__", None) or {}
+        stored = extras | {key: name and getattr(stored, name) for key, name in fields.items()}
     if isinstance(given, list) and isinstance(stored, list | tuple):
         for place, pair in enumerate(zip(given, stored, strict=False)):
             yield from _dropped(pair[0], pair[1], f"{path}[{place}]")

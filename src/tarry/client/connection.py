@@ -11,6 +11,7 @@ from tarry.actors.token import TokenActors
 from tarry.codec import wire
 from tarry.errors import ContextError, NondeterminismError
 from tarry.runtime import sites
+from tarry.runtime.calls import IsSame
 from tarry.runtime.current import body_or_none
 from tarry.store import formats
 from tarry.store.backend import Backend
@@ -142,9 +143,9 @@ async def on_client(
     return await client.run(work(client, *args, **kwargs))
 
 
-async def perform(call: CallRequest[T], **compared: Any) -> T:
+async def perform(call: CallRequest[T], is_same: IsSame | None = None, /, **compared: Any) -> T:
     """Makes a call: durably from a workflow, where replay checks `compared`, or else at once."""
     if body := body_or_none():
-        return await body.calls.make(call, wire.pack(compared))  # type: ignore[no-any-return]
+        return await body.calls.make(call, wire.pack(compared), is_same)  # type: ignore[no-any-return]
     client = current()
     return await client.run(client.store.call(call))

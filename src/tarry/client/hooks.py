@@ -1,13 +1,15 @@
 """Payload classes, and the hook that a workflow holds."""
 
 from collections.abc import Generator
+from types import GenericAlias, MethodType
 from typing import Any, Generic, Self, TypeVar, overload
 
 from tarry.client import connection, sending
 from tarry.client.messages import ResumeMessage
 from tarry.client.runs import Run, start_request
 from tarry.client.sending import Hook
-from tarry.codec import shapes, wire
+from tarry.codec import annotations, encoding, shapes
+from tarry.codec.payloads import payload_codec
 from tarry.codec.typed import codec_for
 from tarry.errors import HookDisposedError, TypeValidationError, UsageError
 from tarry.model import durations, limits
@@ -66,11 +68,11 @@ class HookEvent(Generic[T]):
 
     def reply(self, payload: T, value: Any) -> None:
         """Answers the `ask()` that sent this payload. It does nothing if nobody asked."""
-        self._record.reply(payload, wire.encode(value, "the reply")[0])
+        self._record.reply(payload, encoding.encode(value, "the reply"))
 
 
 def create_hook(
-    payload_type: type,
+    payload_type: Any,
     token: str | None = None,
     metadata: Any = None,
     retain: Duration | None = None,
@@ -78,18 +80,32 @@ def create_hook(
 ) -> HookRecord:
     return body_for(f"{payload_type.__name__}.wait()").hooks.create(
         None if token is None else limits.check_name("token", token),
-        codec_for(payload_type),
-        metadata=None if metadata is None else wire.encode(metadata, "metadata")[0],
+        payload_codec(payload_type),
+        metadata=None if metadata is None else encoding.encode(metadata, "metadata"),
         shape=shapes.shape_of(payload_type),
         retain=None if retain is None else durations.parse(retain),
         webhook=webhook,
     )
 
 
+class _GenericPayload(GenericAlias):
+    """`Reply[Item]`. Python's own alias would call `wait` on the bare class."""
+
+    def __getattribute__(self, name: str) -> Any:
+        if name != "wait":
+            return super().__getattribute__(name)
+        return MethodType(self.__origin__.wait.__func__, self)  # type: ignore[union-attr]
+
+
 class BaseHook:
     """The base of a payload class, which is also a dataclass or a pydantic model."""
 
     __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if Generic in cls.__mro__ and not annotations.is_model(cls):
+            type.__setattr__(cls, "__class_getitem__", classmethod(_GenericPayload))
 
     @classmethod
     def wait(
@@ -172,7 +188,7 @@ class BaseHook:
         return codec_for(type).decode(answer, "the reply")
 
 
-def _check_class(cls: type) -> None:
+def _check_class(cls: Any) -> None:
     if not (hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__pydantic_fields__")):
         raise UsageError(f"{cls.__name__} must also be a @dataclass or a pydantic model.")
 
@@ -180,5 +196,6 @@ def _check_class(cls: type) -> None:
 def _request(payload: BaseHook, target: str | Hook, resume_id: str | None) -> Send:
     cls: type = type(payload)
     _check_class(cls)
-    data = codec_for(cls).encode(payload, cls.__name__)
-    return sending.request(target, data, shapes.shape_of(cls), resume_id)
+    declared = getattr(payload, "__orig_class__", cls)
+    data = payload_codec(declared).encode(payload)
+    return sending.request(target, data, shapes.shape_of(declared), resume_id)

@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 import msgspec
 
-from tarry.codec import wire
+from tarry.codec import comparing, decoding, wire
 from tarry.errors import SerializationError, TarryError
 from tarry.model import limits
 from tarry.model.events import PROTOCOL_VERSION
@@ -43,10 +43,10 @@ class ResumeMessage:
         data = bytes(data)
         if not data.startswith(_MAGIC) or len(data) <= len(_MAGIC) + _CHECKSUM_BYTES:
             raise SerializationError("These bytes are not a tarry resume message.")
-        if (version := data[len(_MAGIC)]) != PROTOCOL_VERSION:
+        if (version := data[len(_MAGIC)]) not in range(1, PROTOCOL_VERSION + 1):
             raise SerializationError(
                 f"The resume message has format version {version}; "
-                f"this release reads version {PROTOCOL_VERSION}."
+                f"this release reads up to version {PROTOCOL_VERSION}."
             )
         body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
         if _checksum(body) != checksum:
@@ -55,8 +55,8 @@ class ResumeMessage:
             message = cls(*_read_fields(body[len(_MAGIC) + 1 :]))
             for name in (message.token, message.hook_id, message.resume_id):
                 limits.check_name("name", name)
-            wire.decode_for_display(wire.check_size(message.payload))
-            wire.digest(message.payload)  # refuses what tarry's encoder would not have written
+            decoding.decode_for_display(wire.check_size(message.payload))
+            comparing.digest(message.payload)  # refuses what tarry's encoder would not have written
         except (ValueError, msgspec.DecodeError, TarryError):
             raise SerializationError("The resume message is damaged: it cannot be read.") from None
         if message.made_at < 0:

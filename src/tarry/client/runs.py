@@ -3,13 +3,14 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from msgspec import Raw
 
 from tarry.client import connection, streams
 from tarry.client.connection import Client, on_client, perform
-from tarry.codec import wire
+from tarry.codec import comparing, decoding, wire
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
 from tarry.errors import ContextError, HookConflictError, LimitError, UsageError
@@ -160,7 +161,7 @@ def _in_conflict(failure: Failure) -> set[str]:
     for each in related:
         related += [*each.members, *([each.cause] if each.cause else [])]
     return {
-        wire.decode_leniently(each.attributes["token"])
+        decoding.decode_leniently(each.attributes["token"])
         for each in related
         if (each.module, each.name) == (HookConflictError.__module__, HookConflictError.__name__)
     }
@@ -180,15 +181,24 @@ def start_request(
 async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
     """Starts a run, and returns once that is durable. In a workflow, the run is its child."""
     request = start_request(workflow, args, kwargs)
-    if body_or_none():
+    if body := body_or_none():
         # Without the defaults, so that the child may gain a parameter while its parent waits.
-        given = Raw(workflow.signature.encode(args, kwargs))
-        key = workflow.options.key
-        run_id = await perform(request, workflow=workflow.name, arguments=given, key=key)
+        compared, is_same = _as_logged(workflow, workflow.signature.encode(args, kwargs)), None
+        if body.journal.format == 1 and (
+            older := workflow.signature.encode_as_format_1(args, kwargs)
+        ):
+            is_same = partial(
+                comparing.same_as_unconverted, today=wire.pack(_as_logged(workflow, older))
+            )
+        run_id = await perform(request, is_same, **compared)
     else:
         client = connection.current()
         run_id = await client.run(_start(client, request))
     return Run(run_id, workflow.signature.result)
+
+
+def _as_logged(workflow: Workflow[..., Any], arguments: bytes) -> dict[str, Any]:
+    return {"workflow": workflow.name, "arguments": Raw(arguments), "key": workflow.options.key}
 
 
 async def _start(client: Client, request: Start) -> str:

@@ -3,12 +3,13 @@
 import asyncio
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from tarry.client import connection
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.messages import ResumeMessage
-from tarry.codec import fitting, wire
+from tarry.codec import comparing, decoding, fitting
 from tarry.errors import HookDisposedError, HookNotFoundError
 from tarry.model import durations, ids, limits
 from tarry.model.clock import SECOND, to_datetime
@@ -16,6 +17,7 @@ from tarry.model.commands import HookInfo
 from tarry.model.durations import Duration, Span
 from tarry.runtime.body import Body
 from tarry.runtime.current import body_or_none
+from tarry.runtime.journal import Journal
 from tarry.store import reading
 from tarry.store.rules.sending import Send
 from tarry.store.waking.notices import Replied, RunLeft, TokenChanged
@@ -34,7 +36,7 @@ class Hook:
 
     @classmethod
     def of(cls, info: HookInfo) -> "Hook":
-        metadata = None if info.metadata is None else wire.decode_leniently(info.metadata)
+        metadata = None if info.metadata is None else decoding.decode_leniently(info.metadata)
         return cls(info.token, info.hook_id, info.run_id, to_datetime(info.created_at), metadata)
 
 
@@ -52,8 +54,8 @@ def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | N
 
 
 def _new_send(token: str, resume_id: str, payload: bytes, made_at: int, shape: str) -> Send:
-    digest = wire.digest(payload)
-    return Send(token, resume_id, payload, digest, made_at, shape, fitting.check_stored)
+    digest, checks = comparing.digest(payload), (fitting.check_stored, comparing.same_payload)
+    return Send(token, resume_id, payload, digest, made_at, shape, *checks)
 
 
 async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
@@ -76,18 +78,35 @@ async def _send(client: Client, request: Send) -> HookInfo | None:
 
 async def _send_durably(body: Body, request: Send) -> HookInfo | None:
     deadline, pause = 0, _FIRST_PAUSE
-    resume_id = None if request.id_is_new else request.resume_id
+    compared = {
+        "token": request.token,
+        "resume_id": None if request.id_is_new else request.resume_id,
+        "payload": request.digest.hex(),
+    }
+    if (essence := comparing.digest(request.payload, without_defaults=True)) != request.digest:
+        compared["without_defaults"] = essence.hex()
+    is_same = partial(_is_same_send, compared, body.journal)
     while True:
         try:
-            return await perform(
-                request, token=request.token, resume_id=resume_id, payload=request.digest.hex()
-            )
+            return await perform(request, is_same, **compared)
         except HookNotFoundError as refusal:
             deadline = deadline or refusal.waits_until
             if body.journal.now >= deadline:
                 raise
         await body.timers.sleep(Span(min(pause, deadline - body.journal.now)))
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _is_same_send(today: dict[str, Any], journal: Journal, recorded: bytes) -> bool:
+    """The log has only digests, and the payload's class may since have gained a field."""
+    then = decoding.decode(recorded)
+    if (then["token"], then["resume_id"]) != (today["token"], today["resume_id"]):
+        return False
+    digests = [
+        {each["payload"], each.get("without_defaults", each["payload"])} for each in (then, today)
+    ]
+    # Format 1 kept no digest without the defaults, so such a payload cannot be told from another.
+    return bool(digests[0] & digests[1]) or journal.format == 1
 
 
 async def resume(request: Send, wait: Duration | None = None) -> Hook:

@@ -8,7 +8,7 @@ from typing import Any, Generic, Self, TypeVar, overload
 
 from tarry.client import connection
 from tarry.client.connection import Client
-from tarry.codec import wire
+from tarry.codec import encoding
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
 from tarry.errors import (
@@ -167,7 +167,7 @@ class WorkflowWritable(Generic[T]):
         """Appends one chunk. It is durable after `drain()`, or else before the step is."""
         buffer = self._buffer()
         is_typed = self._codec is not ANY
-        data = self._codec.encode(value, "chunk") if is_typed else wire.encode(value, "chunk")[0]
+        data = self._codec.encode(value, "chunk") if is_typed else encoding.encode(value, "chunk")
         if buffer is not None:
             await buffer.write(data)
 

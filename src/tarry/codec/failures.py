@@ -1,5 +1,6 @@
 """Exceptions as data. One comes back as its own class if that is imported, without running it."""
 
+import dataclasses
 import traceback
 from contextlib import suppress
 from contextvars import ContextVar
@@ -8,14 +9,23 @@ from typing import Any
 
 from msgspec import convert, to_builtins
 
-from tarry.codec import custom, wire
-from tarry.errors import RemoteError, SerializationError, TarryError, WorkflowRunFailedError
+from tarry.codec import annotations, custom
+from tarry.codec.typed import ANY, Codec, codec_for
+from tarry.errors import (
+    ArgumentError,
+    RemoteError,
+    SerializationError,
+    TarryError,
+    WorkflowRunFailedError,
+)
 from tarry.model.failure import Failure
 
 _TEXT_CHARACTERS = 64_000
 _CHAIN_DEPTH = 8
 _GROUP_MEMBERS = 32
+_set = object.__setattr__  # as an exception may be frozen
 _NOTE = "Original traceback:\n"
+_RENAMED = {("tarry.codec.signature", "_BadCall"): ArgumentError}  # since format 1
 _inside_an_error = ContextVar("tarry.inside_an_error", default=False)
 
 
@@ -24,9 +34,9 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     failure = Failure(kind.__module__, kind.__qualname__, _text(_message(error)), "")
     if depth == 0:
         failure.traceback = _text("".join(traceback.format_exception(error)))
-    failure.args = _storable(error.args)
+    failure.args = _storable(error.args, ANY)
     for name, value in (_slots(error) | vars(error)).items():
-        if not name.startswith("__") and (data := _storable(value)):
+        if not name.startswith("__") and (data := _storable(value, _codec_of(kind, name))):
             failure.attributes[name] = data
     if depth < _CHAIN_DEPTH:
         if error.__cause__ is not None:
@@ -41,12 +51,19 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
 def restore(failure: Failure) -> BaseException:
     error = _rebuild(failure) or RemoteError(failure.message, name=failure.short_name)
     if failure.cause is not None:
-        error.__cause__ = restore(failure.cause)
+        _set(error, "__cause__", cause := restore(failure.cause))
         if isinstance(error, WorkflowRunFailedError):
-            error.error = error.__cause__
+            error.error = cause
     if failure.traceback:
-        error.add_note(_NOTE + failure.traceback.rstrip())
+        _set(error, "__notes__", [_NOTE + failure.traceback.rstrip()])
     return error
+
+
+def _codec_of(kind: type, attribute: str) -> Codec:
+    """An exception that is a dataclass says what its attributes are."""
+    hint = annotations.fields_of(kind).get(attribute) if dataclasses.is_dataclass(kind) else None
+    codec = codec_for(hint)
+    return codec if codec.roster.has_classes and not codec.roster.has_secret else ANY
 
 
 def _slots(error: BaseException) -> dict[str, Any]:
@@ -73,15 +90,15 @@ def _text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _storable(value: Any) -> bytes | None:
+def _storable(value: Any, codec: Codec) -> bytes | None:
     entered = _inside_an_error.set(True)
     try:
-        data, erased = wire.encode(value)
+        data = codec.encode(value)
     except Exception:
         return None
     finally:
         _inside_an_error.reset(entered)
-    return None if erased or len(data) > _TEXT_CHARACTERS else data
+    return None if len(data) > _TEXT_CHARACTERS else data
 
 
 def _as_value(error: BaseException) -> Any:
@@ -125,7 +142,7 @@ def _has_moved(here: str, there: str) -> bool:
 
 
 def _rebuild(failure: Failure) -> BaseException | None:
-    kind: Any = _imported_class(failure)
+    kind: Any = _RENAMED.get((failure.module, failure.name)) or _imported_class(failure)
     if kind is None:
         return None
     try:
@@ -133,7 +150,7 @@ def _rebuild(failure: Failure) -> BaseException | None:
             members = [restore(member) for member in failure.members]
             args: tuple[Any, ...] = (failure.message, members)
         else:
-            args = (failure.message,) if failure.args is None else wire.decode(failure.args)
+            args = (failure.message,) if failure.args is None else ANY.decode(failure.args)
         # The nearest built-in class sets fields such as errno; the class's own code does not run.
         native: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
         if issubclass(kind, BaseExceptionGroup):
@@ -142,7 +159,7 @@ def _rebuild(failure: Failure) -> BaseException | None:
         native.__init__(error, *args)
         for name, data in failure.attributes.items():
             with suppress(TarryError, AttributeError):
-                object.__setattr__(error, name, wire.decode(data))
+                _set(error, name, _codec_of(kind, name).decode(data))
         str(error)
     except Exception:  # the class needs state that could not be stored
         return None

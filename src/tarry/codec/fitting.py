@@ -3,6 +3,7 @@
 import json
 import operator
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
@@ -10,7 +11,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from tarry.codec import shapes, wire
+from tarry.codec import decoding, shapes
 from tarry.codec.typed import codec_for
 from tarry.errors import TypeValidationError
 
@@ -48,7 +49,7 @@ def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in
 
 
 def check_stored(payload: bytes, schema_text: str) -> None:
-    check(wire.decode_for_display(payload), json.loads(schema_text), typed_in=False)
+    check(decoding.decode_without_classes(payload), json.loads(schema_text), typed_in=False)
 
 
 class _Checker(NamedTuple):
@@ -57,7 +58,7 @@ class _Checker(NamedTuple):
 
     def slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
         schema = shapes.resolve(schema, self.definitions)
-        if isinstance(value, wire.Unrestored) or ("format" in schema and not self.typed_in):
+        if isinstance(value, decoding.Unrestored) or ("format" in schema and not self.typed_in):
             return
         if options := schema.get("anyOf") or schema.get("oneOf"):
             found = [next(self.slips(value, each, path), "") for each in options]
@@ -71,7 +72,7 @@ class _Checker(NamedTuple):
             yield from self._item_slips(value, schema, path)
         elif kind := _FORMATS.get(name) or _TYPES.get(name):
             try:
-                value = codec_for(kind).validate(value, path)
+                value = codec_for(kind).converter.validate(value, path)
             except TypeValidationError:
                 # Dates and their like are strings in a schema, so only JSON's own types can tell.
                 if isinstance(value, str | int | float | list | dict | None):
@@ -86,7 +87,7 @@ class _Checker(NamedTuple):
                     yield f"{path} {problem} {schema[bound]!r}"
 
     def _item_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
-        if not isinstance(value, list | tuple | set | frozenset):
+        if not isinstance(value, list | tuple | set | frozenset | deque):
             if self.typed_in or "items" in schema:  # a named tuple takes a dict too
                 yield f"{path} is not a list"
             return
@@ -101,11 +102,48 @@ class _Checker(NamedTuple):
             return
         fields = schema.get("properties", {})
         others = schema.get("additionalProperties", not (self.typed_in and "properties" in schema))
+        names = _field_names(fields)
         for name, item in value.items():
-            if isinstance(field := fields.get(name, others), dict):
+            if isinstance(field := fields.get(names.get(name), others), dict):
                 yield from self.slips(item, field, f"{path}.{name}")
             elif not field:
                 yield f"{path} has no field {name!r:.80}; it has {', '.join(fields) or 'none'}"
         for name in schema.get("required", ()):
-            if name not in value:
+            if name not in map(names.get, value):
                 yield f"{path}.{name} is missing"
+
+
+def _field_names(fields: dict[str, Any]) -> dict[str, str]:
+    """The field that each key stands for."""
+    aliases = {alias: name for name in fields for alias in fields[name].get(shapes.ALIASES, ())}
+    return {name: name for name in fields} | aliases
+
+
+def with_secrets(value: Any, schema: dict[str, Any]) -> Any:
+    """Parsed JSON, with each text that the schema calls a secret marked as one."""
+    from pydantic import SecretStr  # slow to import
+
+    def marked(value: Any, schemas: list[Any]) -> Any:
+        options = [each for each in schemas if isinstance(each, dict)]
+        for place, option in enumerate(options):
+            options[place] = option = shapes.resolve(option, schema.get("$defs", {}))
+            options += [*option.get("anyOf", ()), *option.get("oneOf", ())]
+        if isinstance(value, str) and any(each.get("format") == "password" for each in options):
+            return SecretStr(value)
+        if isinstance(value, list) and options:
+            return [marked(item, _item_schemas(options, place)) for place, item in enumerate(value)]
+        if isinstance(value, dict) and options:
+            return {key: marked(item, _field_schemas(options, key)) for key, item in value.items()}
+        return value
+
+    return marked(value, [schema]) if '"password"' in json.dumps(schema) else value
+
+
+def _item_schemas(options: list[dict[str, Any]], place: int) -> list[Any]:
+    firsts = [(each.get("prefixItems", []), each.get("items")) for each in options]
+    return [first[place] if place < len(first) else others for first, others in firsts]
+
+
+def _field_schemas(options: list[dict[str, Any]], key: str) -> list[Any]:
+    fields = [(each.get("properties", {}), each.get("additionalProperties")) for each in options]
+    return [each.get(_field_names(each).get(key), others) for each, others in fields]

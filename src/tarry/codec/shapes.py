@@ -9,6 +9,7 @@ from tarry.codec.typed import codec_for
 from tarry.model.ids import short_hash
 
 OPAQUE = "x-custom-validation"
+ALIASES = "x-aliases"  # of a property
 # Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.
 _LENIENT_KINDS = {"function-before", "function-wrap", "function-plain", "complex"}
 _LENIENT_OPTIONS = {"coerce_numbers_to_str", "on_error", "pydantic_js_annotation_functions"}
@@ -16,9 +17,9 @@ SCHEMAS: dict[str, str] = {}  # by id, for a worker to store beside its hooks
 
 
 @lru_cache(maxsize=1024)
-def shape_of(payload_type: type) -> str:
+def shape_of(payload_type: Any) -> str:
     """The id of the class's schema."""
-    adapter = codec_for(payload_type).adapter
+    adapter = codec_for(payload_type).converter.adapter
     try:
         wrapped = adapter.json_schema(by_alias=False, schema_generator=_schema_generator())
     except Exception:  # some field's type has no JSON form
@@ -42,6 +43,11 @@ def _schema_generator() -> Any:
         def emit_warning(self, kind: Any, detail: str) -> None:
             """The user asked for no schema, so is not told of what this one leaves out."""
 
+        def generate_inner(self, schema: Any) -> dict[str, Any]:
+            found = super().generate_inner(schema)
+            names = [path[0] for path in _alias_paths(schema) if len(path) == 1]
+            return found | {ALIASES: names} if names else found
+
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
             """Marked, as it would otherwise pass for any text."""
             found = super().decimal_schema(schema)
@@ -52,6 +58,14 @@ def _schema_generator() -> Any:
             return found
 
     return Generator
+
+
+def _alias_paths(field: dict[str, Any]) -> list[list[Any]]:
+    """pydantic-core has an alias as a name, a path, or a list of paths."""
+    alias = field.get("validation_alias") or []
+    if isinstance(alias, str):
+        return [[alias]]
+    return [alias] if alias and not isinstance(alias[0], list) else alias
 
 
 def resolve(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, Any]:
@@ -68,6 +82,8 @@ def _is_lenient(core: Any) -> bool:
     if isinstance(core, dict):
         kind = core.get("type")
         if (isinstance(kind, str) and kind in _LENIENT_KINDS) or _LENIENT_OPTIONS & core.keys():
+            return True
+        if isinstance(kind, str) and any(len(path) > 1 for path in _alias_paths(core)):
             return True
         core = list(core.values())
     return isinstance(core, list | tuple) and any(map(_is_lenient, core))

@@ -3,42 +3,97 @@
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from msgspec import Raw, msgpack
 
-from tarry.codec import wire
+from tarry.codec import annotations, comparing, decoding, format_1, wire
 from tarry.codec.typed import Codec
-from tarry.errors import TarryError, TypeValidationError
+from tarry.errors import ArgumentError, TarryError
+from tarry.model.events import FORMAT
 
 _Parameter = inspect.Parameter
 _split = msgpack.Decoder(dict[str, Raw]).decode
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+Args = tuple[Any, ...]
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """The callable, and each that it wraps, down to the function that declares the parameters."""
+    for _ in range(sys.getrecursionlimit()):
+        yield function
+        if isinstance(function, partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif not inspect.isroutine(function) and inspect.isfunction(type(function).__call__):
+            function = type(function).__call__
+        else:
+            return
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], name: str, scope: Mapping[str, Any]) -> None:
-        self._function = function
-        self._name = name
-        self._scope = scope
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format
-
-            self._signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
-        else:
-            self._signature = inspect.signature(function)
-        self.parameters = self._signature.parameters
+    def __init__(
+        self,
+        declared: inspect.Signature,
+        name: str,
+        resolve: Callable[[Any], Any],
+        *,
+        is_wrapped: bool = False,
+    ) -> None:
+        self._declared = declared
+        self.name = name
+        self._resolve = resolve
+        self.is_wrapped = is_wrapped
+        self.parameters = declared.parameters
         self._names = tuple(self.parameters)
         kinds = {parameter.kind for parameter in self.parameters.values()}
         self._takes_positions = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD}
         self._takes_names = kinds <= {_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY}
 
+    @classmethod
+    def of(cls, function: Callable[..., Any], name: str, scope: Mapping[str, Any]) -> "Signature":
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            declared = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        else:
+            declared = inspect.signature(function)
+        *outer, innermost = layers(function)
+        module = getattr(innermost, "__globals__", {})
+        scope = {
+            **scope,
+            **{each.__name__: each for each in getattr(innermost, "__type_params__", ())},
+        }
+
+        def resolve(annotation: Any) -> Any:
+            is_missing = annotation is _Parameter.empty
+            return Any if is_missing else annotations.resolve(annotation, module, scope)
+
+        is_wrapped = any(hasattr(each, "__wrapped__") for each in outer)
+        return cls(declared, name, resolve, is_wrapped=is_wrapped)
+
+    def with_parameters(self, parameters: Iterable[_Parameter]) -> "Signature":
+        declared = self._declared.replace(parameters=[*parameters])
+        return Signature(declared, self.name, self._resolve, is_wrapped=self.is_wrapped)
+
+    @cached_property
+    def without_first(self) -> "Signature":
+        """For when something other than the caller supplies the first argument."""
+        first, *rest = self.parameters.values()
+        return self if first.kind in _VARIADIC else self.with_parameters(rest)
+
     # Resolved at first use, when the classes named further down the module exist.
     @cached_property
     def result(self) -> Codec:
-        return Codec(self._resolve(self._signature.return_annotation))
+        # A decorator may return something else than the function that it wraps.
+        annotation = self._resolve(self._declared.return_annotation)
+        return Codec(annotation, is_binding=not self.is_wrapped)
 
     @cached_property
     def _codecs(self) -> dict[str, tuple[Codec, str]]:
@@ -48,10 +103,12 @@ class Signature:
             if parameter.kind is _Parameter.VAR_POSITIONAL:
                 annotation = tuple.__class_getitem__((annotation, ...))
             elif parameter.kind is _Parameter.VAR_KEYWORD:
-                annotation = dict.__class_getitem__((str, annotation))
+                is_unpacked = typing.get_origin(annotation) is typing.Unpack
+                items = dict.__class_getitem__((str, annotation))
+                annotation = typing.get_args(annotation)[0] if is_unpacked else items
             elif parameter.default is None and annotation is not Any:
                 annotation = typing.Optional[annotation]  # noqa: UP045
-            codecs[name] = Codec(annotation), f"{self._name}() argument {name}"
+            codecs[name] = Codec(annotation), f"{self.name}() argument {name}"
         return codecs
 
     @cached_property
@@ -59,91 +116,106 @@ class Signature:
         """Arguments of exactly these types need no look."""
         return tuple(codec.scalar for codec, _ in self._codecs.values())
 
-    def _resolve(self, annotation: Any) -> Any:
-        if annotation is _Parameter.empty:
-            return Any
-        holder = SimpleNamespace(__annotations__={"it": annotation})
-        module = getattr(inspect.unwrap(self._function), "__globals__", {})
-        try:
-            hint = typing.get_type_hints(holder, module, self._scope, include_extras=True)["it"]
-        except (NameError, AttributeError, TypeError, SyntaxError):
-            # It means something to type checkers only. A value that needs it is refused.
-            return Any
-        return Any if hint in (typing.NoReturn, typing.Never) else hint
-
     def required(self) -> list[str]:
-        variadic = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
         return [
             name
             for name, parameter in self.parameters.items()
-            if parameter.default is _Parameter.empty and parameter.kind not in variadic
+            if parameter.default is _Parameter.empty and parameter.kind not in _VARIADIC
         ]
 
-    def encode(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, defaults: bool = False
-    ) -> bytes:
-        if self._takes_positions and not kwargs and len(args) == len(self._names):
-            named = dict(zip(self._names, args))  # noqa: B905
-            if (*map(type, args),) == self._scalars:
-                try:
-                    return wire.check_size(wire.pack(named))
-                except (OverflowError, UnicodeError):
-                    pass  # a huge integer, or text that is not UTF-8
-            return self._encode_named(named.items())
+    def _bind(self, args: Args, kwargs: Mapping[str, Any], defaults: bool) -> dict[str, Any]:
         try:
-            bound = self._signature.bind(*args, **kwargs)
+            bound = self._declared.bind(*args, **kwargs)
         except TypeError as error:
-            raise _BadCall(f"{self._name}(): {error}") from None
+            raise ArgumentError(f"{self.name}(): {error}") from None
         if defaults:
             bound.apply_defaults()
-        return self._encode_named(bound.arguments.items())
+        return bound.arguments
 
-    def _encode_named(self, named: typing.Iterable[tuple[str, Any]]) -> bytes:
+    @cached_property
+    def annotates_first(self) -> bool:
+        first = next(iter(self.parameters.values()), None)
+        return first is not None and self._resolve(first.annotation) is not Any
+
+    def binds(self, args: Args, kwargs: Mapping[str, Any]) -> bool:
+        with suppress(ArgumentError):
+            self._bind(args, kwargs, False)
+            return True
+        return False
+
+    def matches(self, args: Args, kwargs: Mapping[str, Any]) -> bool:
+        """Whether the arguments need no conversion."""
+        named = self._bind(args, kwargs, False)
+        with suppress(RecursionError, AttributeError):  # encoding says what is wrong with them
+            return all(self._codecs[name][0].converter.matches([named[name]]) for name in named)
+        return False
+
+    def encode(self, args: Args, kwargs: Mapping[str, Any], *, defaults: bool = False) -> bytes:
+        if not self._takes_positions or kwargs or len(args) != len(self._names):
+            return self._encode_named(self._bind(args, kwargs, defaults))
+        named = dict(zip(self._names, args))  # noqa: B905
+        if (*map(type, args),) == self._scalars:
+            try:
+                return wire.check_size(wire.pack(named))
+            except (OverflowError, UnicodeError):
+                pass  # a huge integer, or text that is not UTF-8
+        return self._encode_named(named)
+
+    def _encode_named(
+        self, named: dict[str, Any], encode: Callable[[Codec, Any, str], bytes] = Codec.encode
+    ) -> bytes:
         codecs, fields = self._codecs, {}
-        for name, value in named:
+        for name, value in named.items():
             codec, what = codecs[name]
-            fields[name] = Raw(codec.encode(value, what))
+            fields[name] = Raw(encode(codec, value, what))
         return wire.check_size(wire.pack(fields))
 
-    def decode(self, data: bytes) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._takes_names and None not in self._scalars:
-            named = wire.decode(data)
+    def encode_as_format_1(self, args: Args, kwargs: Mapping[str, Any]) -> bytes | None:
+        """None if it refused them."""
+        try:
+            return self._encode_named(self._bind(args, kwargs, False), format_1.encode)
+        except (TarryError, RecursionError, TypeError):
+            return None
+
+    def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
+        named = self.decode_named(data)
+        return ((), named) if self._takes_names else self.arrange(named)
+
+    def decode_named(self, data: bytes) -> dict[str, Any]:
+        if None not in self._scalars:
+            named: dict[str, Any] = decoding.decode(data)
             if (*named,) == self._names and (*map(type, named.values()),) == self._scalars:
-                return (), named
+                return named
         codecs, named = self._codecs, {}
         for name, field in _split(data).items():
             if name not in codecs:
-                raise _BadCall(f"{self._name}() has no parameter {name!r}.")
+                raise ArgumentError(f"{self.name}() has no parameter {name!r}.")
             codec, what = codecs[name]
             named[name] = codec.decode(field, what)
-        return ((), named) if self._takes_names else self.arrange(named)
+        return named
 
-    def arrange(self, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arrange(self, named: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
         """Arguments given by name, in the form that the function takes them."""
-        bound = inspect.BoundArguments(self._signature, named)
+        bound = inspect.BoundArguments(self._declared, named)
         bound.apply_defaults()
         return bound.args, bound.kwargs
 
-    def same_call(self, recorded: bytes, current: bytes) -> bool:
+    def same_call(self, recorded: bytes, current: bytes, format: int = FORMAT) -> bool:
         """Whether two calls differ only in spelling, such as a default that one writes out."""
-        return self._digests(recorded) == self._digests(current)
+        one, other = self._with_defaults(recorded), self._with_defaults(current)
+        same = comparing.same_as_unconverted if format == 1 else comparing.same
+        return one.keys() == other.keys() and all(same(one[name], other[name]) for name in one)
 
-    def _digests(self, data: bytes) -> dict[str, bytes]:
-        digests = {name: wire.digest(bytes(field)) for name, field in _split(data).items()}
+    def _with_defaults(self, data: bytes) -> dict[str, bytes]:
+        fields = {name: bytes(field) for name, field in _split(data).items()}
         for name, parameter in self.parameters.items():
-            if name not in digests and parameter.default is not _Parameter.empty:
-                try:
-                    digests[name] = wire.digest(self._codecs[name][0].encode(parameter.default))
-                except TarryError:
-                    continue  # a step's default need not be storable
-        return digests
-
-
-class _BadCall(TypeValidationError, TypeError):
-    """Arguments that do not bind. It is a TypeError too, as for any function."""
+            if name not in fields and parameter.default is not _Parameter.empty:
+                with suppress(TarryError):  # a step's default need not be storable
+                    fields[name] = self._codecs[name][0].encode(parameter.default)
+        return fields
 
 
 def describe_call(name: str, arguments: bytes, width: int = 200) -> str:
-    named = wire.decode_for_display(arguments)
+    named = decoding.decode_for_display(arguments)
     text = ", ".join(f"{key}={value!r:.{width}}" for key, value in named.items())
     return f"{name}({text if len(text) <= width else text[:width] + '…'})"

@@ -1,40 +1,34 @@
-"""Values checked against their annotations."""
+"""Values under an annotation: converted to it when they are sent, and restored by it."""
 
-from collections.abc import Callable
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tarry.codec import wire
-from tarry.errors import SerializationError, TarryError, TypeValidationError
+from tarry.codec import converting, encoding, wire
+from tarry.codec.converting import Converter
+from tarry.codec.decoding import Reader, Restorer
+from tarry.codec.encoding import Encoder, UnstorableError
+from tarry.codec.forms import form_of
+from tarry.codec.roster import Roster
+from tarry.errors import SerializationError, TypeValidationError
 from tarry.model import limits
 
-if TYPE_CHECKING:
-    from pydantic import TypeAdapter
-
 _SCALARS = (type(None), bool, int, float, str, bytes)
-_PLAIN_BASES = (str, int, float, bytes, dict, tuple)
 
 
 class Codec:
-    """Stores the values of one annotation, so that each comes back equal and of its own type."""
+    """Stores the values of one annotation, so that each comes back exactly, or refuses it."""
 
-    def __init__(self, annotation: Any) -> None:
+    def __init__(self, annotation: Any, *, is_binding: bool = True) -> None:
+        """If the annotation is not binding, a value that does not fit it passes as it is."""
         self.annotation = type(None) if annotation is None else annotation
-        self._unchecked = annotation is Any or annotation is object
         self.scalar = self.annotation if self.annotation in _SCALARS else None
+        self.converter = Converter(self.annotation)
+        self._is_binding = is_binding
 
     @cached_property
-    def adapter(self) -> "TypeAdapter[tuple[Any]]":
-        from pydantic import ConfigDict, TypeAdapter  # slow to import, and plain values skip it
-
-        # Inside a tuple, as pydantic takes no settings for a dataclass or a model itself.
-        wrapped: Any = tuple.__class_getitem__((self.annotation,))
-        settings = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="utf8")
-        return TypeAdapter(wrapped, config=settings)
-
-    @cached_property
-    def _validate(self) -> Callable[..., tuple[Any]]:
-        return self.adapter.validator.validate_python
+    def roster(self) -> Roster:
+        classes = [*filter(form_of, self.converter.survey.classes)]
+        return Roster(classes) if classes else encoding.NO_CLASSES
 
     def encode(self, value: Any, what: str = "value") -> bytes:
         if type(value) is self.scalar:
@@ -42,92 +36,125 @@ class Codec:
                 data = wire.pack(value)
                 return data if len(data) <= limits.VALUE_BYTES else wire.check_size(data)
             except (OverflowError, UnicodeError):
-                return wire.encode(value, what)[0]
-        data, erased = wire.encode(value, what)
-        if self._unchecked and not erased:
-            return data
-        back = self.decode(data, what)
-        if back == value and not any(map(_equals_plain_values, erased)):
-            # Defaults fill in for what a plain dict left out, so only equal values pass here.
-            return data
-        settled, restored = wire.encode(back, what)
-        if (settled, restored) == (data, erased):
-            return data
-        if erased and not (_same_classes(erased, restored) and _equal_inside(value, back)):
-            raise self._would_change(what, erased, restored)
-        # Validation converted the value. Store the outcome, if it is then left alone.
-        if wire.encode(self.decode(settled, what), what)[0] != settled:
-            raise self._would_change(what, [], [])
-        return settled
-
-    def decode(self, data: bytes, what: str = "value") -> Any:
-        value = wire.decode(data)
-        if self._unchecked or type(value) is self.scalar:
-            return value
-        return self.validate(value, what, by_alias=False)
-
-    def validate(self, value: Any, what: str, *, by_alias: bool = True) -> Any:
+                pass  # a huge integer, or text that is not UTF-8
+        encoder = Encoder(self.roster)
         try:
-            return self._validate((value,), strict=False, by_name=True, by_alias=by_alias)[0]
-        except TarryError:
-            raise
-        except Exception as error:  # a user's validator may raise anything
-            raise TypeValidationError(self._misfit(what, error)) from None
+            data = encoder.encode(value)
+        except UnstorableError as error:
+            return self._encode_converted(value, None, what, error)
+        if not self.converter.matches([value]):
+            return self._encode_converted(value, data, what, None)
+        if encoder.strangers or encoder.has_custom:
+            self._check_return(value, data, encoder, what)
+        return data
 
-    def _misfit(self, what: str, error: Exception) -> str:
-        from pydantic import PydanticUserError, ValidationError
+    def _encode_converted(
+        self, given: Any, as_given: bytes | None, what: str, obstacle: UnstorableError | None
+    ) -> bytes:
+        try:
+            value = self._convert(given, what)
+        except TypeValidationError:
+            if obstacle is None or hasattr(obstacle.part, "__iter__"):
+                raise
+            raise obstacle.refusal(given, what) from None
+        data, encoder = self.store(value, what)
+        try:
+            self._check_return(value, data, encoder, what)
+        except (SerializationError, TypeValidationError):
+            # A validator that cannot run twice gets its input again, if it gives the same.
+            if as_given is None or not self._gives(as_given, data):
+                raise
+            return as_given
+        return data
 
-        name = self.annotation.__name__ if isinstance(self.annotation, type) else self.annotation
-        if not isinstance(error, ValidationError):
-            cause = error.message if isinstance(error, PydanticUserError) else repr(error)
-            return f"{what} cannot be checked against {name}: {cause}"
-        # pydantic's own text quotes the values, which must stay out of logs.
-        problems = [
-            ".".join([what, *map(str, problem["loc"][1:])]) + f": {problem['msg']}"
-            for problem in error.errors(include_input=False, include_url=False)[:3]
-        ]
-        return f"{what} does not fit {name} ({'; '.join(problems)})."
+    def store(self, value: Any, what: str) -> tuple[bytes, Encoder]:
+        """The value as it is, unchecked."""
+        for may_drain in (True, False):
+            encoder = Encoder(self.roster)
+            try:
+                return encoder.encode(value), encoder
+            except UnstorableError as error:
+                if not (may_drain and converting.is_lazy(error.part)):
+                    raise error.refusal(value, what) from None
+                self.converter.drain(value, what)
+        raise AssertionError
 
-    @staticmethod
-    def _would_change(what: str, erased: list[Any], restored: list[Any]) -> SerializationError:
-        for kind in erased:
-            if isinstance(kind, type) and kind not in restored:
-                return SerializationError(
-                    f"{what} holds a {kind.__qualname__}, which would come back as another type. "
-                    "Name that exact class in the annotation, or make it @serializable."
-                )
-        return SerializationError(
-            f"{what} would come back changed: a field is not of its annotated type, a validator "
-            "alters it each time it runs, or a private attribute is set."
-        )
+    def _check_return(self, value: Any, data: bytes, encoder: Encoder, what: str) -> None:
+        """Reads the value back, where its return rests on code that is not tarry's."""
+        if not encoder.strangers:
+            back = self.decode(data, what)
+            if (encoder.has_custom and self.converter.matches([value])) or self._is(back, data):
+                return
+            raise SerializationError(
+                f"{what} would come back changed: a validator alters it each time it runs."
+            )
+        if not self._gives(data, data):
+            stranger, unresolved = encoder.strangers[0], self.converter.survey.unresolved
+            advice = "Name that exact class in the annotation, or make it @serializable"
+            if unresolved:
+                advice = f"Its annotation cannot be read when the program runs: {unresolved[0]}"
+            raise SerializationError(
+                f"{what}{encoding.path_to(stranger, value)} holds a {type(stranger).__qualname__}, "
+                f"which would come back as another type. {advice}."
+            )
+
+    def _gives(self, data: bytes, wanted: bytes) -> bool:
+        try:
+            return self._is(self.decode(data), wanted)
+        except (SerializationError, TypeValidationError):
+            return False
+
+    def _is(self, value: Any, data: bytes) -> bool:
+        return self.store(value, "value")[0] == data
+
+    def _convert(self, value: Any, what: str, *, by_alias: bool = True) -> Any:
+        try:
+            return self.converter.convert(value, what, by_alias=by_alias)
+        except TypeValidationError:
+            if self._is_binding:
+                raise
+            return value
+
+    def decode(self, data: bytes, what: str = "value", *, by_alias: bool = False) -> Any:
+        restorer = Restorer(self.roster)
+        value = restorer.read(data)
+        if type(value) is self.scalar or self.converter.matches([value]):
+            return value
+        if not restorer.bare:
+            return self._convert(value, what, by_alias=by_alias)
+        try:
+            return self._convert_bare(restorer, value, what, by_alias)
+        except TypeValidationError:  # a restored class may be in a place that now has another
+            return self.validate_contents(data, what, by_alias=by_alias)
+
+    def validate_contents(self, data: bytes, what: str, *, by_alias: bool) -> Any:
+        """The value as today's classes make it anew from its bare contents."""
+        restorer = Restorer(encoding.NO_CLASSES, is_for_validation=True)
+        return self._convert_bare(restorer, restorer.read(data), what, by_alias)
+
+    def _convert_bare(self, restorer: Restorer, bare: Any, what: str, by_alias: bool) -> Any:
+        try:
+            value = self._convert(bare, what, by_alias=by_alias)
+        except TypeValidationError as misfit:
+            # A default need not be valid, and a validator may ask which fields were set.
+            if not restorer.drop_unset():
+                raise
+            try:
+                value = self._convert(bare, what, by_alias=by_alias)
+            except TypeValidationError:
+                raise misfit from None
+        if restorer.unset:
+            converting.mark_unset(bare, value, {id(row): names for row, names in restorer.unset})
+        return value
 
 
-def _equals_plain_values(kind: Any) -> bool:
-    """Whether `==` would overlook the loss of this class."""
-    return not isinstance(kind, type) or _has_plain_base(kind)
+class _Unchecked(Codec):
+    def decode(self, data: bytes, what: str = "value", *, by_alias: bool = False) -> Any:
+        return _read(data)
 
 
-@lru_cache(maxsize=1024)
-def _has_plain_base(kind: type) -> bool:
-    return issubclass(kind, _PLAIN_BASES)
-
-
-def _same_classes(erased: list[Any], restored: list[Any]) -> bool:
-    remaining = iter(restored)
-    return all(kind in remaining for kind in erased)
-
-
-def _equal_inside(value: Any, back: Any) -> bool:
-    """Whether all that conversion changed lies outside the value's own dataclasses and models."""
-    if isinstance(value, dict):
-        fields = back if isinstance(back, dict) else getattr(back, "__dict__", {})
-        return all(_equal_inside(item, fields.get(key, item)) for key, item in value.items())
-    if isinstance(value, list | tuple) and isinstance(back, list | tuple):
-        return all(map(_equal_inside, value, back))
-    return bool(back == value) or not wire.encode(value)[1]
-
-
-ANY = Codec(Any)
+_read = Reader().read
+ANY: Codec = _Unchecked(Any)
 
 
 def codec_for(annotation: Any) -> Codec:

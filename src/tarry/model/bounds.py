@@ -25,6 +25,8 @@ LOG_ROW_EVENTS = 256
 LOG_ROW_BYTES = _MIB
 LOG_PAGE_EVENTS = 2048
 LOG_PAGE_BYTES = 4 * _MIB
+SHARED_VALUE_BYTES = 2**13  # from this size, a value is kept beside the log
+PIECE_BYTES = _MIB  # of such a value
 SHORT_LOG_EVENTS = 64  # a log this short is loaded along with its run
 SHORT_LOG_BYTES = 2**16
 

@@ -1,5 +1,6 @@
 """What a body asks the store for, and what the store answers."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
@@ -24,6 +25,7 @@ class StartKey(Struct, gc=False):
     namespace: str
     # Of the arguments with and without their defaults. If either matches, it is the same call.
     digests: tuple[bytes, bytes]
+    is_same: Callable[[RunCreated], bool]  # otherwise this is asked, of the first run
 
 
 class NewRun(Struct):

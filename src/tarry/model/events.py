@@ -1,7 +1,7 @@
 """The events of a run's log. Their tags and the order of their fields are the stored format."""
 
 from datetime import datetime
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
 from msgspec import Struct, msgpack
 
@@ -10,6 +10,9 @@ from tarry.model.clock import to_datetime
 from tarry.model.failure import Failure
 
 RunStatus = Literal["pending", "running", "completed", "failed", "cancelled"]
+CallName = Literal[
+    "child_started", "run_awaited", "run_inspected", "cancel_sent", "resume_sent", "attributes_set"
+]
 
 # Of the carried message, and of what a starter writes for a worker to read.
 PROTOCOL_VERSION = 1
@@ -21,9 +24,11 @@ class Event(Struct, array_like=True, gc=False):
     seq: int  # the place in the log, from 0; the store sets it
     time: int
 
-    @property
-    def type(self) -> str:
-        return str(self.__struct_config__.tag)
+    if not TYPE_CHECKING:  # each kind declares its own, so that comparing it narrows an event
+
+        @property
+        def type(self) -> str:
+            return self.__struct_config__.tag
 
     @property
     def at(self) -> datetime:
@@ -31,6 +36,7 @@ class Event(Struct, array_like=True, gc=False):
 
 
 class RunCreated(Event, tag="run_created"):
+    type: ClassVar[Literal["run_created"]]
     workflow: str
     arguments: bytes
     seed: bytes
@@ -45,20 +51,23 @@ class RunCreated(Event, tag="run_created"):
 class FormatChanged(Event, tag="format_changed"):
     """An older release wrote the events before this one, and they replay by its rules."""
 
+    type: ClassVar[Literal["format_changed"]]
     format: int
 
 
 class RunStarted(Event, tag="run_started"):
-    pass
+    type: ClassVar[Literal["run_started"]]
 
 
 class RunRetried(Event, tag="run_retried"):
+    type: ClassVar[Literal["run_retried"]]
     log: int
     steps: list[int]  # those that had failed, and get their attempts anew
     first_op: int = 0  # steps from this one on are not those of the old log
 
 
 class CancelRequested(Event, tag="cancel_requested"):
+    type: ClassVar[Literal["cancel_requested"]]
     reason: str | None
 
 
@@ -67,10 +76,12 @@ class RunEnded(Event):
 
 
 class RunCompleted(RunEnded, tag="run_completed"):
+    type: ClassVar[Literal["run_completed"]]
     result: bytes
 
 
 class RunFailed(RunEnded, tag="run_failed"):
+    type: ClassVar[Literal["run_failed"]]
     failure: Failure
     code: ErrorCode = "USER_ERROR"
     # Where the failure began, for retry(): the first event and the first operation that follow
@@ -79,12 +90,14 @@ class RunFailed(RunEnded, tag="run_failed"):
 
 
 class RunCancelled(RunEnded, tag="run_cancelled"):
+    type: ClassVar[Literal["run_cancelled"]]
     reason: str | None
     terminated: bool = False
     failure: Failure | None = None  # what its clean-up raised
 
 
 class RunContinued(RunEnded, tag="run_continued"):
+    type: ClassVar[Literal["run_continued"]]
     arguments: bytes
 
 
@@ -93,33 +106,38 @@ class OperationEvent(Event):
 
 
 class StepStarted(OperationEvent, tag="step_started"):
+    type: ClassVar[Literal["step_started"]]
     name: str
     attempt: int
     arguments: bytes | None  # on the first start only
 
 
 class StepRetrying(OperationEvent, tag="step_retrying"):
+    type: ClassVar[Literal["step_retrying"]]
     name: str
     failure: Failure | None  # None after a clean shutdown, which costs no attempt
     retry_at: int
 
 
 class StepCompleted(OperationEvent, tag="step_completed"):
+    type: ClassVar[Literal["step_completed"]]
     name: str
     result: bytes
 
 
 class StepFailed(OperationEvent, tag="step_failed"):
+    type: ClassVar[Literal["step_failed"]]
     name: str
     failure: Failure
 
 
 class WaitCreated(OperationEvent, tag="wait_created"):
+    type: ClassVar[Literal["wait_created"]]
     deadline: int
 
 
 class WaitCompleted(OperationEvent, tag="wait_completed"):
-    pass
+    type: ClassVar[Literal["wait_completed"]]
 
 
 class CallMade(OperationEvent, tag="call_made"):
@@ -131,11 +149,12 @@ class CallMade(OperationEvent, tag="call_made"):
     failure: Failure | None = None
 
     @property
-    def type(self) -> str:
-        return self.name
+    def type(self) -> CallName:
+        return cast(CallName, self.name)
 
 
 class AwaitedRunEnded(OperationEvent, tag="awaited_run_ended"):
+    type: ClassVar[Literal["awaited_run_ended"]]
     run_id: str
     ending: RunCompleted | RunFailed | RunCancelled
 
@@ -146,10 +165,12 @@ class HookLifeEvent(Event):
 
 
 class HookCreated(HookLifeEvent, tag="hook_created"):
+    type: ClassVar[Literal["hook_created"]]
     op: int
 
 
 class HookConflict(HookLifeEvent, tag="hook_conflict"):
+    type: ClassVar[Literal["hook_conflict"]]
     op: int
     conflicting_run_id: str
 
@@ -157,14 +178,19 @@ class HookConflict(HookLifeEvent, tag="hook_conflict"):
 class HookCarried(HookLifeEvent, tag="hook_carried"):
     """A live hook that continue_as_new brought over from the log before."""
 
+    type: ClassVar[Literal["hook_carried"]]
+
 
 class HookReceived(HookLifeEvent, tag="hook_received"):
+    type: ClassVar[Literal["hook_received"]]
     resume_id: str
     payload: bytes
     asks: bool = False
     fits: bool | None = None  # False: skipped. None: logged where the hook's type was not at hand
     trace: str | None = None
     accepted_at: int | None = None  # of one that the store logged, for retry() to put back
+    # What the hook's class made of the payload, if that is not just what was sent.
+    taken: bytes | None = None
 
     @property
     def skipped(self) -> bool:
@@ -172,12 +198,14 @@ class HookReceived(HookLifeEvent, tag="hook_received"):
 
 
 class HookReplied(HookLifeEvent, tag="hook_replied"):
+    type: ClassVar[Literal["hook_replied"]]
     op: int
     resume_id: str
     value: bytes
 
 
 class HookDisposed(HookLifeEvent, tag="hook_disposed"):
+    type: ClassVar[Literal["hook_disposed"]]
     untaken: int = 0
 
 

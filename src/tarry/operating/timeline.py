@@ -44,6 +44,8 @@ def describe(event: events.AnyEvent, *, brief: bool = True) -> EventView:
     for name in _VALUES:
         if (data := getattr(event, name, None)) is not None:
             details[name] = display(data, brief=brief)
+    if isinstance(event, events.HookReceived) and event.taken is not None:
+        details["payload"] = display(event.taken, brief=brief)  # it knows which parts are secret
     if failure := getattr(event, "failure", None):
         details["error"] = display_failure(failure, brief=brief)
     if isinstance(event, events.AwaitedRunEnded):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import date, time
 from typing import Any
 
-from tarry.codec import wire
+from tarry.codec import decoding
 from tarry.errors import SerializationError
 from tarry.model.failure import Failure
 
@@ -21,7 +21,7 @@ def display(data: bytes | None, *, brief: bool = False) -> Any:
     if brief and len(data) > _BRIEF_BYTES:
         return f"<{len(data):,} bytes>"
     try:
-        value = plain(wire.decode_for_display(data))
+        value = plain(decoding.decode_for_display(data))
     except SerializationError:
         return f"<{len(data):,} bytes that cannot be read>"
     if brief and len(text := as_text(value)) > BRIEF_CHARACTERS:
@@ -46,7 +46,7 @@ def plain(value: Any) -> Any:
             return _list(value)
         case set() | frozenset():
             return sorted(_list(value), key=as_text)
-        case wire.Unrestored():
+        case decoding.Unrestored():
             return {value.class_id: plain(value.data)}
         case date() | time():
             return value.isoformat()

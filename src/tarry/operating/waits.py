@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tarry.codec import wire
+from tarry.codec import decoding
 from tarry.model import events
 from tarry.model.clock import to_datetime
 from tarry.store.rows import RunRow, TokenRow
@@ -55,7 +55,7 @@ def _wait_for(event: events.OperationEvent, run: RunRow, now: int) -> Wait | Non
         case events.StepRetrying():
             return Wait("retry", event.name, event.at, to_datetime(event.retry_at))
         case events.CallMade(name=AwaitRun.logged_as, failure=None):
-            return Wait("run", wire.decode_for_display(event.arguments)["run_id"], event.at)
+            return Wait("run", decoding.decode_for_display(event.arguments)["run_id"], event.at)
         case events.WaitCreated() if _may_be_live(event.deadline, run, now):
             certain = event.deadline == run.wake_at
             return Wait("timer", None, event.at, to_datetime(event.deadline), certain)

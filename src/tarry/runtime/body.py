@@ -53,8 +53,8 @@ class Body:
         self.steps = StepCalls(journal)
         self.timers = Timers(journal)
         self.calls = StoreCalls(journal)
-        self.hooks = Hooks(journal, make_token)
         self.choices = Chooser(journal, choices)
+        self.hooks = Hooks(journal, self.choices, make_token)
         self._generators: dict[str, random.Random] = {}
         self._main: Task | None = None
         self._outcome: events.Ending | events.RunContinued | None = None

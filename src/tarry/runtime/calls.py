@@ -1,11 +1,12 @@
 """A body's calls to the store, such as starting a child, and what their events do."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import msgpack
 
-from tarry.codec import failures, wire
+from tarry.codec import comparing, failures
 from tarry.codec.signature import describe_call
 from tarry.model import events
 from tarry.model.commands import Call, MakeCall
@@ -14,11 +15,16 @@ from tarry.runtime.divergence import Mismatch
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
 
+IsSame = Callable[[bytes], bool]  # of recorded arguments that differ from today's
+
 
 class StoreCall:
-    __slots__ = ("arguments", "call", "future", "site")
+    __slots__ = ("arguments", "call", "future", "is_same", "site")
 
-    def __init__(self, call: Call, arguments: bytes, future: Future, site: str) -> None:
+    def __init__(
+        self, call: Call, arguments: bytes, is_same: IsSame | None, future: Future, site: str
+    ) -> None:
+        self.is_same = is_same
         self.call = call
         self.arguments = arguments
         self.future = future
@@ -35,11 +41,11 @@ class StoreCalls:
         self._journal = journal
         self.awaited = 0
 
-    async def make(self, call: Call, arguments: bytes) -> Any:
+    async def make(self, call: Call, arguments: bytes, is_same: IsSame | None = None) -> Any:
         """Has the store carry out a client's call, exactly once. Replay compares `arguments`."""
         journal = self._journal
         op = journal.next_op()
-        waiting = StoreCall(call, arguments, journal.loop.new_future(), journal.site())
+        waiting = StoreCall(call, arguments, is_same, journal.loop.new_future(), journal.site())
         journal.open(op, waiting)
         journal.owe(op, MakeCall(op, arguments, call))
         self.awaited += 1
@@ -60,9 +66,9 @@ class StoreCalls:
     def on_made(self, event: events.CallMade) -> None:
         journal = self._journal
         waiting = journal.expect(event.op, StoreCall)
-        if waiting.call.logged_as != event.name or (
-            event.arguments != waiting.arguments
-            and wire.digest(event.arguments) != wire.digest(waiting.arguments)
+        if waiting.call.logged_as != event.name or not (
+            comparing.same(event.arguments, waiting.arguments)
+            or (waiting.is_same is not None and waiting.is_same(event.arguments))
         ):
             raise Mismatch(str(waiting), waiting.site)
         if event.failure is None and waiting.call.awaited_run is not None:

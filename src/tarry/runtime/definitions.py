@@ -5,22 +5,38 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Coroutine, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import AbstractAsyncContextManager
+from contextvars import Token
 from dataclasses import dataclass, field
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+from functools import partial
+from types import MethodType
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    overload,
+)
 
-from tarry.codec import wire
+from tarry.codec import comparing
 from tarry.codec.signature import Signature
 from tarry.errors import UsageError
 from tarry.model import durations, ids, limits
 from tarry.model.commands import NewRun, StartKey
 from tarry.model.durations import Duration, Span
+from tarry.model.events import RunCreated
 from tarry.runtime.current import StepScope, body_or_none, step_scope
+from tarry.runtime.origins import Origin
 from tarry.runtime.retries import Backoff
 from tarry.runtime.specs import StepSpec, WorkflowSpec
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 T = TypeVar("T")
 Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
@@ -33,22 +49,54 @@ class Step(StepSpec, Generic[P, T]):
             return body.steps.call(self, args, kwargs)
         if self.is_async:
             return self._call_plainly(args, kwargs)
-        with self._plain_scope():
+        entered = self._enter_plainly()
+        try:
             return self.function(*args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            step_scope.reset(entered)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.owner = self.owner or owner
+
+    @overload
+    def __get__(self, instance: None, owner: type, /) -> Self: ...
+    @overload
+    def __get__(
+        self: "Step[Concatenate[Any, Q], T]", instance: object, owner: type | None = None, /
+    ) -> Callable[Q, Coroutine[Any, Any, T]]: ...
+    def __get__(self, instance: object, owner: type | None = None, /) -> Any:
+        return MethodType(self, instance) if instance is not None and self.is_in_class else self
 
     async def _call_plainly(self, args: Any, kwargs: Any) -> T:
-        with self._plain_scope():
+        entered = self._enter_plainly()
+        try:  # not a context manager, which would set attributes on a frozen exception
             return await self.function(*args, **kwargs)  # type: ignore[no-any-return]
+        finally:
+            step_scope.reset(entered)
 
-    @contextmanager
-    def _plain_scope(self) -> Iterator[None]:
+    def _enter_plainly(self) -> Token[StepScope | None]:
         now = time.time_ns() // 1000
         scope = step_scope.get() or StepScope("", ids.new_id(now), self.name, 1, now, "", None)
-        token = step_scope.set(scope)
-        try:
-            yield
-        finally:
-            step_scope.reset(token)
+        return step_scope.set(scope)
+
+
+if TYPE_CHECKING:
+
+    class PlainResult(Coroutine[Any, Any, T], Any):  # type: ignore[misc]
+        """What a `def` step gives: in a workflow an awaitable, and elsewhere the result itself."""
+
+    class PlainStep(Step[P, T]):
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> PlainResult[T]: ...
+        @overload
+        def __get__(self, instance: None, owner: type, /) -> Self: ...
+        @overload
+        def __get__(
+            self: "PlainStep[Concatenate[Any, Q], T]",
+            instance: object,
+            owner: type | None = None,
+            /,
+        ) -> Callable[Q, PlainResult[T]]: ...
+        def __get__(self, instance: object, owner: type | None = None, /) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -94,8 +142,10 @@ class Workflow(WorkflowSpec, Generic[P, T]):
         options, key = self.options, None
         arguments = self.signature.encode(args, kwargs, defaults=True)
         if options.key is not None:
-            digests = wire.digest(arguments), wire.digest(self.signature.encode(args, kwargs))
-            key = StartKey(options.key, self.namespace, digests)
+            given = self.signature.encode(args, kwargs)
+            digests = comparing.digest(arguments), comparing.digest(given)
+            is_same = partial(self._had_arguments, arguments)
+            key = StartKey(options.key, self.namespace, digests, is_same)
         return NewRun(
             ids.new_id(now),
             self.name,
@@ -107,6 +157,9 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             attributes=options.attributes,
             detached=options.detached,
         )
+
+    def _had_arguments(self, arguments: bytes, first: RunCreated) -> bool:
+        return self.signature.same_call(first.arguments, arguments, first.format)
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":
         """The workflow with its arguments, for `post(start=...)`."""
@@ -122,9 +175,9 @@ class BoundWorkflow(Generic[T]):
 
 class _StepDecorator(Protocol):
     @overload
-    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...  # type: ignore[overload-overlap]
     @overload
-    def __call__(self, function: Callable[P, T], /) -> Step[P, T]: ...
+    def __call__(self, function: Callable[P, T], /) -> "PlainStep[P, T]": ...
 
 
 class Workflows:
@@ -139,6 +192,7 @@ class Workflows:
         self.lifespan = lifespan
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self.steps: dict[str, Step[..., Any]] = {}
+        self._origins: dict[tuple[str, str], Origin] = {}
 
     @overload
     def workflow(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
@@ -151,9 +205,9 @@ class Workflows:
         return register if function is None else register(function)
 
     @overload
-    def step(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...
+    def step(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Step[P, T]: ...  # type: ignore[overload-overlap]
     @overload
-    def step(self, function: Callable[P, T], /) -> Step[P, T]: ...
+    def step(self, function: Callable[P, T], /) -> "PlainStep[P, T]": ...
     @overload
     def step(
         self,
@@ -186,10 +240,14 @@ class Workflows:
             if name is None and not hasattr(function, "__name__"):
                 raise UsageError(f"{function!r:.80} has no name. Give the {what} a name=.")
             own = _check_name(f"{what} name", function.__name__ if name is None else name)
-            if own in registry:
+            origin, earlier = Origin.of(function, frame), registry.get(own)
+            if earlier is not None and not origin.repeats(self._origins[what, own]):
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
-            signature = Signature(function, own, scope)
+            signature = Signature.of(function, own, scope)
             registry[own] = kind(function, own, self.namespace, signature, **options)
+            self._origins[what, own] = origin
+            if isinstance(earlier, Workflow):
+                earlier.replaced_by = registry[own]
             return registry[own]
 
         return register

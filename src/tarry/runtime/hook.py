@@ -14,7 +14,7 @@ import enum
 from collections import deque
 from typing import Any
 
-from tarry.codec.typed import Codec
+from tarry.codec.payloads import PayloadCodec
 from tarry.errors import HookConflictError, HookDisposedError
 from tarry.model.commands import DisposeHook, Reply
 from tarry.model.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
@@ -88,7 +88,7 @@ class HookRecord:
         self.buffer: deque[tuple[HookReceived, Any]] = deque()
         self._buffered_bytes = 0
         # From the body. A carried hook has no codec until the body waits on its token again.
-        self.codec: Codec | None = None
+        self.codec: PayloadCodec | None = None
         self.site = sites.UNKNOWN
         self.is_generated = False
         self.disposed = False
@@ -100,7 +100,7 @@ class HookRecord:
     def __str__(self) -> str:
         return f"waits on the hook {self.token!r}"
 
-    def bind(self, codec: Codec, *, is_generated: bool) -> None:
+    def bind(self, codec: PayloadCodec, *, is_generated: bool) -> None:
         self.codec, self.is_generated, self.site = codec, is_generated, self._journal.site()
 
     def _disposal(self) -> DisposeHook:

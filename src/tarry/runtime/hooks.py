@@ -5,11 +5,12 @@ from collections.abc import Callable
 from hashlib import blake2b
 from typing import Any
 
-from tarry.codec.typed import Codec
+from tarry.codec.payloads import PayloadCodec
 from tarry.errors import TarryError
 from tarry.model import events
 from tarry.model.commands import CreateHook
 from tarry.model.durations import Span
+from tarry.runtime.choosing import Chooser
 from tarry.runtime.divergence import Mismatch
 from tarry.runtime.hook import OVER, TRANSITIONS, HookRecord, OpenReply, Tally
 from tarry.runtime.journal import Journal
@@ -23,9 +24,10 @@ def generate_token(secret: bytes, hook_id: str) -> str:
 
 
 class Hooks:
-    __slots__ = ("_carried", "_journal", "_make_token", "conflicts", "live", "tally")
+    __slots__ = ("_carried", "_choices", "_journal", "_make_token", "conflicts", "live", "tally")
 
-    def __init__(self, journal: Journal, make_token: TokenMaker) -> None:
+    def __init__(self, journal: Journal, choices: Chooser, make_token: TokenMaker) -> None:
+        self._choices = choices
         self._journal = journal
         self._make_token = make_token
         self.tally = Tally()
@@ -45,7 +47,7 @@ class Hooks:
     def create(
         self,
         token: str | None,
-        codec: Codec,
+        codec: PayloadCodec,
         *,
         metadata: bytes | None,
         shape: str,
@@ -111,7 +113,7 @@ class Hooks:
         payload: Any = None
         if hook.codec is not None and not self._journal.finished:
             try:
-                payload = hook.codec.decode(event.payload, "the payload")
+                payload = self._payload_of(event, hook.codec, is_new)
             except TarryError as error:
                 if event.fits:
                     raise Mismatch("rejects it", hook.site, error) from None
@@ -123,3 +125,16 @@ class Hooks:
             if is_new:
                 event.fits = True
         hook.deliver(event, payload)
+
+    def _payload_of(self, event: events.HookReceived, codec: PayloadCodec, is_new: bool) -> Any:
+        if self._journal.format == 1:
+            return codec.read(event.payload, by_alias=False)
+        if event.fits or event.taken is not None:
+            return codec.admit_again(event.payload, event.taken)
+        payload, taken = codec.admit(event.payload)
+        if not is_new and taken is not None and codec.has_varying_default:
+            # The event is in the log already, with no room for what a factory has made.
+            kept = self._choices.once(f"payload {event.hook_id} {event.resume_id}", taken.hex())
+            payload = codec.read(taken := bytes.fromhex(kept))
+        event.taken = taken
+        return payload

@@ -23,7 +23,7 @@ class RetryPolicy:
         if backoff is not None and not callable(backoff):
             durations.length_in_seconds("backoff", backoff)
         self.max_retries = max_retries
-        self._backoff = backoff
+        self.backoff = backoff
 
     def allows_another(self, attempts_used: int, error: BaseException | None = None) -> bool:
         if isinstance(error, FatalError):
@@ -33,9 +33,9 @@ class RetryPolicy:
     def retry_at(self, attempts_used: int, error: BaseException, now: int) -> int:
         if isinstance(error, RetryableError) and error.retry_after is not None:
             return durations.parse(error.retry_after).deadline(now)
-        if self._backoff is None:
+        if self.backoff is None:
             # Capped before the jitter, so that steps that failed together stay apart at the cap.
             least = min(2 ** min(attempts_used - 1, 10), _LONGEST_PAUSE_SECONDS / _MOST_JITTER)
             return now + round(least * _jitter.uniform(1, _MOST_JITTER) * SECOND)
-        pause = self._backoff(attempts_used) if callable(self._backoff) else self._backoff
+        pause = self.backoff(attempts_used) if callable(self.backoff) else self.backoff
         return durations.parse(pause).deadline(now)

@@ -3,10 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol
 
-from tarry.codec.signature import Signature
-from tarry.errors import UsageError
+from tarry.codec.signature import Args, Signature, layers
+from tarry.codec.wrapped import Wrapped
+from tarry.errors import TarryError, UsageError
 from tarry.model import durations
 from tarry.model.durations import Duration
 from tarry.runtime.cron import Schedule
@@ -14,7 +15,72 @@ from tarry.runtime.lint import determinism
 from tarry.runtime.retries import Backoff, RetryPolicy
 
 
+class CallForm(Protocol):
+    """What one call of a step needs besides its stored arguments."""
+
+    def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]: ...
+    def same_call(self, recorded: bytes, current: bytes) -> bool: ...
+
+
+class _OnObject(NamedTuple):
+    """A method's call. The object is the body's own, and is not stored."""
+
+    receiver: Any
+    rest: CallForm
+
+    def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
+        args, kwargs = self.rest.decode(data)
+        return (self.receiver, *args), kwargs
+
+    def same_call(self, recorded: bytes, current: bytes) -> bool:
+        return self.rest.same_call(recorded, current)
+
+
+class _InFormat1(NamedTuple):
+    """A call that a log of format 1 may have, with the arguments as that encoded them."""
+
+    signature: Signature
+    as_it_encoded: bytes
+    today: CallForm
+
+    def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
+        return self.today.decode(data)
+
+    def same_call(self, recorded: bytes, current: bytes) -> bool:
+        is_same = self.signature.same_call(recorded, self.as_it_encoded, format=1)
+        return is_same or self.today.same_call(recorded, current)
+
+
+def needs_its_body(form: CallForm) -> bool:
+    return isinstance(form.today if isinstance(form, _InFormat1) else form, _OnObject)
+
+
+async def _any_coroutine(*args: Any, **kwargs: Any) -> None:
+    """Lends its code to what should pass for an `async def`."""
+
+
+def _pass_for(definition: Any, function: Any, name: str, *, is_async: bool) -> None:
+    """Gives the definition what `inspect` and frameworks look for on a function."""
+    functools.update_wrapper(definition, function, updated=())
+    definition.__name__ = getattr(function, "__name__", name)
+    if is_async:
+        definition.__code__ = _any_coroutine.__code__
+        definition.__defaults__ = definition.__kwdefaults__ = None
+        definition.__annotations__ = vars(definition).get("__annotations__", {})
+    if inspect.isfunction(function):
+        for attribute, value in vars(function).items():
+            vars(definition).setdefault(attribute, value)
+
+
+def _is_async(function: Any) -> bool:
+    """Of the first layer that is a function: a plain wrapper may block before it gives way."""
+    first = next((each for each in layers(function) if inspect.isfunction(each)), function)
+    return inspect.iscoroutinefunction(first) or inspect.iscoroutinefunction(function)
+
+
 class StepSpec:
+    owner: type | None = None  # the class in whose body it is defined
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -29,12 +95,15 @@ class StepSpec:
         concurrency: int | None = None,
         rate: str | None = None,
     ) -> None:
-        functools.update_wrapper(cast(Any, self), function)
+        self.is_async = _is_async(function)
+        _pass_for(self, function, name, is_async=self.is_async)
         self.function = function
         self.name = name
         self.full_name = _qualify(namespace, name)
         self.signature = signature
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_in_class = _is_defined_in_class(function)
+        self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
+        self._wrapped: dict[Signature, Wrapped] = {}
         self.retries = RetryPolicy(max_retries, backoff)
         self.timeout = None if timeout is None else durations.length_in_seconds("timeout", timeout)
         self.cancellable = cancellable
@@ -50,8 +119,52 @@ class StepSpec:
         if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
             raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
 
+    @property
+    def max_retries(self) -> int | None:
+        return self.retries.max_retries
+
+    @max_retries.setter
+    def max_retries(self, count: int | None) -> None:
+        self.retries = RetryPolicy(count, self.retries.backoff)
+
+    def encode_call(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
+        signature = self.signature
+        if not (self.is_in_class and args and self._is_receiver(args[0])):
+            if not signature.is_wrapped:
+                return signature, signature.encode(args, kwargs)
+            return self._encode_by(signature, args, kwargs)
+        form, arguments = self._encode_by(signature.without_first, args[1:], kwargs)
+        return _OnObject(args[0], form), arguments
+
+    def _is_receiver(self, first: Any) -> bool:
+        return self._takes_self or (self.owner is not None and isinstance(first, self.owner))
+
+    def _encode_by(
+        self, signature: Signature, args: Args, kwargs: dict[str, Any]
+    ) -> tuple[CallForm, bytes]:
+        if not signature.is_wrapped:
+            return signature, signature.encode(args, kwargs)
+        return self._wrapped.setdefault(signature, Wrapped(signature)).encode(args, kwargs)
+
+    def encode_call_in_format_1(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
+        older = self.signature.encode_as_format_1(args, kwargs)
+        try:
+            form, arguments = self.encode_call(args, kwargs)
+        except TarryError:
+            if older is None:
+                raise
+            form, arguments = self.signature, older
+        return form if older is None else _InFormat1(self.signature, older, form), arguments
+
+
+def _is_defined_in_class(function: Any) -> bool:
+    outer = getattr(function, "__qualname__", "").rpartition(".")[0]
+    return inspect.isfunction(function) and bool(outer) and not outer.endswith("<locals>")
+
 
 class WorkflowSpec:
+    replaced_by: "WorkflowSpec | None" = None  # once its module or cell has run again
+
     def __init__(
         self,
         function: Callable[..., Coroutine[Any, Any, Any]],
@@ -64,7 +177,7 @@ class WorkflowSpec:
     ) -> None:
         if not inspect.iscoroutinefunction(function):
             raise UsageError(f"The workflow {name} must be an async def.")
-        functools.update_wrapper(cast(Any, self), function)
+        _pass_for(self, function, name, is_async=True)
         self.function = function
         self.name = _qualify(namespace, name)
         self.namespace = namespace or ""

@@ -11,7 +11,7 @@ from tarry.model import events
 from tarry.runtime.divergence import Mismatch
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
-from tarry.runtime.specs import StepSpec
+from tarry.runtime.specs import CallForm, StepSpec
 
 
 class StepCall:
@@ -19,12 +19,20 @@ class StepCall:
 
     __slots__ = (
         *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
-        *("running", "site", "started_at", "starts", "step", "this_start_at"),
+        *("running", "site", "started_at", "starts", "step", "this_start_at", "form"),
     )
 
     def __init__(
-        self, op: int, log: int, step: StepSpec, arguments: bytes, future: Future, site: str
+        self,
+        op: int,
+        log: int,
+        step: StepSpec,
+        form: CallForm,
+        arguments: bytes,
+        future: Future,
+        site: str,
     ) -> None:
+        self.form = form
         self.op = op
         self.log = log
         self.step = step
@@ -75,15 +83,17 @@ class StepCalls:
         journal = self._journal
         if journal.loop.closed:
             journal.loop.refuse_if_closed()
-        waiting = self._wait_for(step, step.signature.encode(args, kwargs), journal.site())
+        encode = step.encode_call if journal.format > 1 else step.encode_call_in_format_1
+        waiting = self._wait_for(step, *encode(args, kwargs), journal.site())
         # Names it in Python's "never awaited" warning.
         waiting.__qualname__ = step.name  # type: ignore[attr-defined]
         return waiting
 
-    async def _wait_for(self, step: StepSpec, arguments: bytes, site: str) -> Any:
+    async def _wait_for(self, step: StepSpec, form: CallForm, arguments: bytes, site: str) -> Any:
         journal = self._journal
         op = journal.next_op()
-        call = StepCall(op, journal.log_number, step, arguments, journal.loop.new_future(), site)
+        future = journal.loop.new_future()
+        call = StepCall(op, journal.log_number, step, form, arguments, future, site)
         journal.open(op, call)
         self.open[op] = self.changed[op] = call
         try:
@@ -106,7 +116,7 @@ class StepCalls:
         if call.step.name != event.name or not (
             recorded is None
             or recorded == call.arguments
-            or call.step.signature.same_call(recorded, call.arguments)
+            or call.form.same_call(recorded, call.arguments)
         ):
             raise Mismatch(str(call), call.site)
         self.running += not call.running

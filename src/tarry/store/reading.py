@@ -1,12 +1,15 @@
 """Reads that need no transaction."""
 
+import json
 from collections.abc import AsyncIterator
+from itertools import starmap
 from typing import cast
 
 from tarry.errors import RunNotFoundError
 from tarry.model import bounds
 from tarry.model.events import AnyEvent, Ending, decode_events
-from tarry.store.rows import RunRow, TokenRow, WorkerRow
+from tarry.store import envelope
+from tarry.store.rows import PieceRow, RunRow, TokenRow, WorkerRow
 from tarry.store.store import Store
 
 _LONGEST_ROW = 256  # events, in any store: a page always reaches the end of its first row
@@ -20,7 +23,9 @@ async def run(store: Store, run_id: str) -> RunRow:
 
 async def ending(store: Store, run_id: str) -> Ending | None:
     for (events,) in await store.read("run_ending", run_id=run_id):
-        return None if events is None else cast(Ending, decode_events(events)[-1])
+        if events is None:
+            return None
+        return cast(Ending, (await _opened(store, run_id, decode_events(events)[-1:]))[0])
     raise RunNotFoundError(run_id)
 
 
@@ -40,11 +45,34 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
         log=run.log,
         after=first,
         upto=min(first + max(bounds.LOG_PAGE_EVENTS, _LONGEST_ROW), run.length),
-        limit=max(1, min(bounds.LOG_PAGE_BYTES * run.length // run.size, bounds.LOG_PAGE_EVENTS)),
+        limit=bounds.LOG_PAGE_EVENTS,
+        bytes=bounds.LOG_PAGE_BYTES,
     )
     if not rows:  # pruned meanwhile
         raise RunNotFoundError(run.id)
-    return [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
+    events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
+    return await _opened(store, run.id, events)
+
+
+async def _opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:
+    """The events with their large values whole, up to the one that fills a page."""
+    sealed: dict[int, list[str]] = {}
+    room = bounds.LOG_PAGE_BYTES
+    for place, event in enumerate(events):
+        if envelopes := envelope.envelopes_in(event):
+            sealed[place] = envelope.digests_in(envelopes)
+            if (room := room - sum(each.size for each in envelopes)) <= 0:
+                del events[place + 1 :]
+                break
+    if sealed:
+        digests = {digest for each in sealed.values() for digest in each}
+        rows = await store.read("pieces", run_id=run_id, digests=json.dumps([*digests]))
+        if len(rows) < len(digests):  # pruned meanwhile
+            raise RunNotFoundError(run_id)
+        pieces = {row.digest: row for row in starmap(PieceRow, rows)}
+        for place in sealed:
+            events[place] = envelope.opened(events[place], pieces)
+    return events
 
 
 async def log(store: Store, run: RunRow, first: int = 0) -> AsyncIterator[list[AnyEvent]]:

@@ -167,6 +167,26 @@ class LogRow(Row):
     events: bytes
 
 
+class PieceRow(Row):
+    """Part of a large value that a run's logs hold. See envelope.py."""
+
+    table, key_width = "pieces", 2
+
+    run_id: str
+    digest: str
+    flags: int
+    data: bytes
+
+
+class PieceKeyRow(Row):
+    """A piece without its data, to learn whether the run has it. It is only read."""
+
+    table, key_width = "pieces", 2
+
+    run_id: str
+    digest: str
+
+
 class MailRow(Row):
     table, key_width = "mail", 2
     holds_events = True

@@ -91,6 +91,7 @@ class Environment(Worker, _StandIn):
 
     def mock(self, step: Step[..., Any], fake: Callable[..., Any]) -> None:
         """Calls `fake`, plain or async, in the step's place. Retries and types still apply."""
+        step = getattr(step, "__func__", step)  # a method, taken from an instance
         if not isinstance(step, Step) or not callable(fake):
             raise UsageError("mock() takes a function marked with @wf.step, and its stand-in.")
         self._mocks[step] = fake

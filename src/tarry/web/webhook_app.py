@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from tarry import logs
 from tarry.client import connection, sending
 from tarry.client.connection import Client
-from tarry.client.http import WITHOUT_BODY, WebhookResponse
+from tarry.client.http import WITHOUT_BODY, WebhookRequest, WebhookResponse
 from tarry.client.webhook import PublicBase, Settings, decode_settings
-from tarry.codec import wire
+from tarry.codec import decoding, wire
+from tarry.codec.payloads import payload_codec
 from tarry.errors import (
     ContextError,
     HookDisposedError,
@@ -112,8 +113,8 @@ class WebhookApp:
         body = await _read_body(receive, headers, target.settings.max_body_bytes)
         for name in target.settings.dropped_headers:
             headers.pop(name, None)
-        request = {"method": method, "body": body, "raw_headers": headers, "query_string": query}
-        send = sending.request(token, wire.encode(request)[0], target.shape, key)
+        payload = payload_codec(WebhookRequest).encode(WebhookRequest(method, body, headers, query))
+        send = sending.request(token, payload, target.shape, key)
         send.hook_id = target.hook_id
         if key is not None:
             # Without the headers: a provider's retry has a new timestamp and signature.
@@ -174,7 +175,7 @@ async def _reply(client: Client, send: Send, settings: Settings) -> WebhookRespo
         return _NO_REPLY
     except TimeoutError:
         return _NO_REPLY_YET
-    return WebhookResponse(*wire.decode(stored))
+    return WebhookResponse(*decoding.decode(stored))
 
 
 async def _unless_caller_leaves(

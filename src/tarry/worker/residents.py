@@ -67,7 +67,10 @@ class Residents:
     def workflow_for(self, name: str, *, is_arriving: bool) -> WorkflowSpec | None:
         if is_arriving and (self._lease.is_draining or self.room < 0):
             return None
-        return self._workflows.get(name)
+        workflow = self._workflows.get(name)
+        while workflow is not None and workflow.replaced_by is not None:
+            workflow = workflow.replaced_by
+        return workflow
 
     def working(self, actor: Resident) -> None:
         self._idle.pop(actor, None)

@@ -318,7 +318,7 @@ class RunActor:
             return Cue.WAKE, None
         times = (self._output.next_deadline, steps.next_retry())
         self._alarm.set(min((when for when in times if when is not None), default=None), self.wake)
-        if not self._home.keeps_bodies:
+        if not (self._home.keeps_bodies or steps.need_their_body):
             self._drop_machine()
         if steps.has_attempts:
             return None

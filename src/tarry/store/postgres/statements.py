@@ -1,6 +1,5 @@
 """A transaction's loads and writes as PostgreSQL statements."""
 
-import json
 from collections.abc import Callable
 from functools import cache, lru_cache
 from operator import attrgetter
@@ -13,7 +12,7 @@ from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.postgres.link import Connection
 from tarry.store.rows import UNLOCKED, Row, Values
-from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.operations import SEARCHES, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
 
 _STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
@@ -79,10 +78,8 @@ async def read(
 
 async def _load(connection: Connection, load: Load, now: Callable[[], int]) -> list[Values]:
     table, column, keys = load.table, load.column, load.keys
-    if column == DUE:
-        ((workflows, limit),) = keys
-        due = {"workflows": json.dumps(workflows), "limit": limit, "now": now()}
-        return await read(connection, "due", due)
+    if column in SEARCHES:
+        return await read(connection, *load.as_search(now))
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     rows = keys if len(columns) > 1 else [(key,) for key in keys]
     arguments = rows[0] if len(rows) == 1 else tuple(zip(*rows, strict=True))
@@ -134,7 +131,8 @@ def measuring(table: type[Row], many: bool) -> str:
 
 @cache
 def loading(table: type[Row], columns: tuple[str, ...], many: bool, in_order: bool) -> str:
-    text = f"SELECT t.* {_matching(table, columns, many)}"
+    fields = ", ".join(f"t.{column}" for column in table.__struct_fields__)
+    text = f"SELECT {fields} {_matching(table, columns, many)}"
     if table.lock_rank == UNLOCKED:
         return text
     key = ", ".join(f"t.{column}" for column in table.__struct_fields__[: table.key_width])

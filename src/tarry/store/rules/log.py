@@ -3,11 +3,15 @@
 from typing import cast
 
 from tarry.errors import RunNotFoundError
-from tarry.model import bounds
-from tarry.model.events import AnyEvent, Ending, decode_events, encode
+from tarry.model import bounds, limits
+from tarry.model.events import AnyEvent, Ending, RunCreated, decode_events, encode
+from tarry.store import envelope
 from tarry.store.rows import LogRow, RunRow
+from tarry.store.rules import pieces
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
+
+_ADVICE = "start a fresh log with tarry.continue_as_new()"
 
 
 def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False) -> bool:
@@ -18,9 +22,18 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
     for event in events:
         event.seq = seq
         seq += 1
+    was_long = _is_long(run)
+    are_whole = _add_rows(tx, run, pieces.sealed(tx, run, events))
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
-    return _add_rows(tx, run, events)
+        if not was_long and _is_long(run):
+            fields = {"run_id": run.id, "workflow": run.workflow, "advice": _ADVICE}
+            tx.warnings.append(("log_is_long", fields | {"events": run.length, "bytes": run.size}))
+    return are_whole
+
+
+def _is_long(run: RunRow) -> bool:
+    return run.length >= limits.LOG_EVENTS_WARNING or run.size >= limits.LOG_BYTES_WARNING
 
 
 def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
@@ -52,11 +65,18 @@ def ending(tx: Tx, run: RunRow) -> Ending:
     row = tx.get(LogRow, (run.id, run.log, run.length))
     if row is None:
         raise RunNotFoundError(run.id)
-    return cast(Ending, decode_events(row.events)[-1])
+    return cast(Ending, pieces.opened(tx, run.id, decode_events(row.events)[-1]))
+
+
+def first_event(tx: Tx, run_id: str) -> RunCreated | None:
+    row = tx.get(LogRow, (run_id, 0, 1))
+    if row is None:
+        return None
+    return cast(RunCreated, pieces.opened(tx, run_id, decode_events(row.events)[0]))
 
 
 def whole(tx: Tx, run: RunRow) -> list[AnyEvent]:
-    """A log of any length. Any of its positions may be the end of a row."""
+    """A log of any length, its envelopes unopened. Any of its positions may end a row."""
     rows = tx.get_all(LogRow, [(run.id, run.log, upto) for upto in range(1, run.length + 1)])
     return [event for row in rows for event in decode_events(row.events)]
 
@@ -72,7 +92,9 @@ def if_short(tx: Tx, run: RunRow) -> list[AnyEvent]:
     if not all(tx.bulk.is_whole(row.events) for row in rows):
         return []
     rows.sort(key=lambda row: row.upto)
-    return [event for row in rows for event in decode_events(row.events)]
+    events = [event for row in rows for event in decode_events(row.events)]
+    has_envelope = run.size >= envelope.least_bytes() and any(map(envelope.envelopes_in, events))
+    return [] if has_envelope else events
 
 
 def _is_short(run: RunRow) -> bool:

@@ -9,7 +9,7 @@ from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
 _OWNED_BY_A_RUN = (
-    *(tables.LogRow, tables.PastHookRow),
+    *(tables.LogRow, tables.PieceRow, tables.PastHookRow),
     *(tables.StreamRow, tables.StreamWriteRow, tables.ChunkRow),
 )
 

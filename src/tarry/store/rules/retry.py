@@ -1,15 +1,16 @@
 """Reviving a failed run on a new log, copied up to where its failure began."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tarry.errors import EntityConflictError
+from tarry.errors import EntityConflictError, RunNotFoundError
 from tarry.model import events
 from tarry.model.clock import SECOND
 from tarry.model.events import AnyEvent
 from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, inbox, log
+from tarry.store.rules import claims, inbox, log, pieces
 from tarry.store.rules.attributes import Inspect, SetAttributes
 from tarry.store.rules.calls import existing
 from tarry.store.rules.ending import AwaitRun
@@ -125,6 +126,7 @@ class Retry(Request[None]):
         live = _live_hooks(plan.before + plan.after)
         tokens = _free_tokens(tx, run, [*live, *(event.token for event in plan.orphans)])
         late = _take_late_payloads(plan.after if ending.cut else plan.before, old)
+        late, orphans = (_opened(tx, run, each) for each in (late, plan.orphans))
         _copy_log(tx, run, plan, cut_op)
         for payload in late:  # by way of the inbox, so that a timer which was due first fires first
             inbox.put(tx, run, payload, payload.accepted_at)
@@ -135,8 +137,19 @@ class Retry(Request[None]):
         inbox.make_due(tx, run, tx.now)
         for token, hook_id in live.items():
             claims.revive(tx, tokens[token], run, hook_id)
-        for event in plan.orphans:
+        for event in orphans:
             _hold_again(tx, run, tokens[event.token], event)
+
+
+def _opened(tx: Tx, run: RunRow, payloads: list[events.HookReceived]) -> list[events.HookReceived]:
+    """Those that leave the log. All are tried, so that one more pass has all their pieces."""
+    whole = []
+    for payload in payloads:
+        with suppress(RunNotFoundError):
+            whole.append(pieces.opened(tx, run.id, payload))
+    if len(whole) < len(payloads):
+        raise RunNotFoundError(run.id)
+    return whole
 
 
 def _free_tokens(tx: Tx, run: RunRow, tokens: list[str]) -> dict[str, TokenRow]:
@@ -162,4 +175,4 @@ def _hold_again(tx: Tx, run: RunRow, row: TokenRow, event: events.HookReceived) 
     if resume := tx.get(ResumeRow, (event.token, event.resume_id)):
         resume.run_id = resume.hook_id = None
     tx.delete_known(RunResumeRow(run.id, event.resume_id, event.token))
-    claims.hold(tx, row, replace(event, fits=None), tx.now + _HOLD_FOR)
+    claims.hold(tx, row, replace(event, fits=None, taken=None), tx.now + _HOLD_FOR)

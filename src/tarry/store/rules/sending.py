@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from tarry.errors import HookNotFoundError, HookResumeConflictError, TarryError
 from tarry.model import limits
 from tarry.model.commands import HookInfo
 from tarry.model.durations import Span
-from tarry.model.events import HookReceived, decode_received
+from tarry.model.events import AnyEvent, HookReceived, decode_event, decode_events, decode_received
 from tarry.store.rows import (
     HeldRow,
+    LogRow,
+    MailRow,
     PastHookRow,
     ResumeRow,
     RunResumeRow,
@@ -18,7 +21,7 @@ from tarry.store.rows import (
     ShapeRow,
     TokenRow,
 )
-from tarry.store.rules import claims, inbox
+from tarry.store.rules import claims, inbox, pieces
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.rules.starting import Start
 from tarry.store.tx.loaded import Loaded
@@ -54,6 +57,7 @@ class Send(CallRequest[HookInfo | None]):
     shape: str  # of the sender's class
     # The sender's own check of the payload against the JSON Schema of a hook of another shape.
     check_fits: Callable[[bytes, str], None]
+    is_same: Callable[[bytes, bytes], bool]  # of two payloads whose digests differ
     id_is_new: bool = False
     hook_id: str | None = None  # binds the payload to that hook alone
     asks: bool = False
@@ -91,7 +95,7 @@ class Send(CallRequest[HookInfo | None]):
             hook = _hook_that_got(tx, earlier, row) if earlier.run_id else None
             if earlier.run_id and hook is None:
                 earlier = None
-            elif earlier.digest != self.digest:
+            elif earlier.digest != self.digest and not self._repeats(tx, earlier):
                 raise HookResumeConflictError(self.resume_id)
             elif hook is not None:
                 return hook
@@ -101,6 +105,24 @@ class Send(CallRequest[HookInfo | None]):
             raise self._no_hook(tx, row)
         row = row or TokenRow(self.token)
         return self._hold(tx, row, self.keep, caller, is_held=earlier is not None)
+
+    def _repeats(self, tx: Tx, earlier: ResumeRow) -> bool:
+        """Whether the stored payload is this one, from before its class gained a field."""
+        # In a packed event, the two stand side by side.
+        names = msgpack.encode(self.token) + msgpack.encode(self.resume_id)
+        found: list[AnyEvent]
+        if earlier.run_id is None:
+            found = [decode_event(row.event) for row in tx.holding(HeldRow, self.token, names)]
+        else:
+            found = [decode_event(row.event) for row in tx.holding(MailRow, earlier.run_id, names)]
+            for row in tx.holding(LogRow, earlier.run_id, names):
+                found += decode_events(row.events)
+        return any(
+            self.is_same(pieces.opened(tx, earlier.run_id or "", event).payload, self.payload)
+            for event in found
+            if type(event) is HookReceived
+            and (event.token, event.resume_id) == (self.token, self.resume_id)
+        )
 
     def _deliver(self, tx: Tx, row: TokenRow, *, is_new: bool) -> HookInfo:
         if self.round is not None and (self.round.is_lost or self.round in tx.lost_rounds):

@@ -96,7 +96,10 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
         tx.add(row_key, StartKeyRow(*row_key, new.run_id, digest))
         return None
     workflow, *digests = msgpack.decode(first.digest)
-    if workflow != new.workflow or not any(map(eq, digests, key.digests)):
+    if workflow != new.workflow or not (
+        any(map(eq, digests, key.digests))
+        or ((created := log.first_event(tx, first.run_id)) and key.is_same(created))
+    ):
         raise EntityConflictError(
             f"The key {key.text!r} started run {first.run_id}, "
             "with another workflow or other arguments."

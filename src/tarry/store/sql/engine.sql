@@ -56,9 +56,39 @@ SELECT CASE WHEN r.ended_at IS NOT NULL THEN (
 FROM tarry.runs AS r WHERE r.id = :run_id;
 
 -- name: log_page
-SELECT events FROM tarry.log
-WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= :upto
-ORDER BY upto LIMIT :limit;
+-- Rows up to the first that reaches `bytes`. The others are only measured.
+SELECT l.events FROM (
+    SELECT upto, sum(size) OVER (ORDER BY upto) - size AS bytes_before FROM (
+        SELECT upto, length(events) AS size FROM tarry.log
+        WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= :upto
+        ORDER BY upto LIMIT :limit
+    ) AS sizes
+) AS page CROSS JOIN tarry.log AS l
+WHERE page.bytes_before < CAST(:bytes AS BIGINT)
+  AND l.run_id = :run_id AND l.log = :log AND l.upto = page.upto
+ORDER BY l.upto;
+
+-- name: pieces
+SELECT p.* FROM json_each(:digests) AS d CROSS JOIN tarry.pieces AS p
+WHERE p.run_id = :run_id AND p.digest = d.value;
+
+-- name: log_holding.sqlite
+SELECT * FROM tarry.log WHERE run_id = :owner AND instr(events, :bytes) > 0 LIMIT 8;
+
+-- name: log_holding.postgres
+SELECT * FROM tarry.log WHERE run_id = :owner AND position(CAST(:bytes AS BYTEA) IN events) > 0 LIMIT 8;
+
+-- name: mail_holding.sqlite
+SELECT * FROM tarry.mail WHERE run_id = :owner AND instr(event, :bytes) > 0 LIMIT 8;
+
+-- name: mail_holding.postgres
+SELECT * FROM tarry.mail WHERE run_id = :owner AND position(CAST(:bytes AS BYTEA) IN event) > 0 LIMIT 8;
+
+-- name: held_holding.sqlite
+SELECT * FROM tarry.held WHERE token = :owner AND instr(event, :bytes) > 0 LIMIT 8;
+
+-- name: held_holding.postgres
+SELECT * FROM tarry.held WHERE token = :owner AND position(CAST(:bytes AS BYTEA) IN event) > 0 LIMIT 8;
 
 -- name: token
 SELECT * FROM tarry.tokens WHERE token = :token;

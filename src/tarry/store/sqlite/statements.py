@@ -1,6 +1,5 @@
 """A transaction's loads and writes as SQLite statements."""
 
-import json
 import sqlite3
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
@@ -12,7 +11,7 @@ from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.rows import Row, RunRow, TokenRow, Values, WorkerRow
 from tarry.store.tx.loaded import Known
-from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.operations import SEARCHES, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
 
 # sqlite3 looks for an adapter for each value of these types, and is slow to find that it has none.
@@ -75,10 +74,8 @@ def read(
 
 def _load(connection: sqlite3.Connection, load: Load, now: Callable[[], int]) -> list[Values]:
     table, column, keys = load.table, load.column, load.keys
-    if column == DUE:
-        ((workflows, limit),) = keys
-        due = {"workflows": json.dumps(workflows), "limit": limit, "now": now()}
-        return read(connection, "due", due)
+    if column in SEARCHES:
+        return read(connection, *load.as_search(now))
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     verb, more = (
         ("select", ()) if load.at_most_bytes is None else ("measure", (load.at_most_bytes,))
@@ -126,7 +123,7 @@ def _statement(verb: str, table: type[Row], columns: tuple[str, ...], count: int
     match = " AND ".join(f"{name}.{pair}" for pair in pairs[:width])
     joined = name if count == 1 else f"({values}) AS v CROSS JOIN {name}"
     if verb == "select":
-        return f"SELECT {name}.* FROM {joined} WHERE {match}"
+        return f"SELECT {', '.join(table.__struct_fields__)} FROM {joined} WHERE {match}"
     if verb == "measure":
         *others, last = table.__struct_fields__
         measured = f"CASE WHEN length({last}) <= ?1 THEN {last} END, length({last})"

@@ -15,6 +15,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from tarry.model import bounds
+from tarry.store import envelope
 from tarry.store.rows import Row, Values
 from tarry.store.tx.operations import Load, Write
 
@@ -87,7 +88,8 @@ class Bulk:
     def _with_stand_ins(self, table: type[Row], row: Values) -> Values:
         if not self.has_stand_ins:
             self.has_stand_ins = True
-            self._mark = os.urandom(_MARK_BYTES)  # so that no real value passes for a stand-in
+            # Random, so that no real value passes for a stand-in, but never like an envelope.
+            self._mark = b"\0" + os.urandom(_MARK_BYTES - 1)
             self._prefix = msgpack.encode(self._mark + bytes(_NUMBER_BYTES))[:-_NUMBER_BYTES]
         key, first = table.key_of(row), len(self._originals)
 
@@ -128,7 +130,8 @@ def _swap_large(node: Any, swap: Callable[[bytes], Any]) -> Any:
         return [_swap_large(each, swap) for each in node]
     if type(node) is dict:
         return {name: _swap_large(each, swap) for name, each in node.items()}
-    return swap(node) if type(node) is bytes and len(node) >= bounds.LARGE_VALUE_BYTES else node
+    is_large = type(node) is bytes and len(node) >= bounds.LARGE_VALUE_BYTES
+    return swap(node) if is_large and not node.startswith(envelope.MARK) else node
 
 
 def _pages(sized: Iterable[tuple[T, int]]) -> Iterator[list[T]]:

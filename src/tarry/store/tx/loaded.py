@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tarry.store.rows import Row, Values
-from tarry.store.tx.operations import DUE
+from tarry.store.tx.operations import SEARCHES
 
 R = TypeVar("R", bound=Row)
-# A table, and how its rows are looked up: by key (None), by one column, or by the search DUE.
+# A table, and how its rows are looked up: by key (None), by one column, or by a search.
 Lookup = tuple[type[Row], str | None]
 Known = dict[type[Row], dict[Any, Values | None]]  # by table and key; None for no such row
 NOT_LOADED: Any = object()
@@ -17,13 +17,15 @@ NOT_LOADED: Any = object()
 class Loaded:
     """Rows as the database gave them. Asking for one that is not here notes that it is wanted."""
 
-    __slots__ = ("_found", "misses", "rows", "wanted")
+    __slots__ = ("_found", "misses", "rows", "sealed", "wanted")
 
     def __init__(self, known: Known) -> None:
         self.rows = defaultdict(dict, known)
         self._found: dict[tuple[Lookup, Any], list[Any]] = {}
         self.wanted: dict[Lookup, dict[Any, None]] = defaultdict(dict)
         self.misses = 0
+        # So that no pass digests a large value again: by its id, it, its envelope and its pieces.
+        self.sealed: dict[int, tuple[bytes, bytes, dict[str, memoryview]]] = {}
 
     def want(self, table: type[Row], key: Any) -> Values | None:
         values: Values | None = self.rows[table].get(key, NOT_LOADED)
@@ -53,7 +55,7 @@ class Loaded:
             known.update((table.key_of(values), values) for values in rows)
             return
         groups: dict[Any, list[Any]] = {value: [] for value in asked}
-        place = None if column == DUE else table.__struct_fields__.index(column)
+        place = None if column in SEARCHES else table.__struct_fields__.index(column)
         for values in rows:
             known[table.key_of(values)] = values
             value = next(iter(groups)) if place is None else values[place]

@@ -11,7 +11,7 @@ from tarry.store.rows import Row, RunRow, Values
 from tarry.store.tx.bulk import Bulk
 from tarry.store.tx.differences import add_differences
 from tarry.store.tx.loaded import NOT_LOADED, Loaded
-from tarry.store.tx.operations import DUE, Write
+from tarry.store.tx.operations import DUE, HOLDING, Write
 from tarry.store.waking.notices import Notice
 
 R = TypeVar("R", bound=Row)
@@ -27,6 +27,7 @@ class Tx:
     """
 
     def __init__(self, loaded: Loaded, bulk: Bulk, now: int, last_created: int) -> None:
+        self.sealed = loaded.sealed
         self.now = now
         self.bulk = bulk
         self.last_created = last_created  # the time of the newest run that this process made
@@ -71,6 +72,19 @@ class Tx:
     def due_runs(self, workflows: tuple[str, ...], limit: int) -> list[RunRow]:
         """Runs that were due when this transaction searched."""
         return self.get_all(RunRow, self._loaded.want_found(RunRow, DUE, (workflows, limit)))
+
+    def holding(self, table: type[R], owner: str, data: bytes) -> list[R]:
+        """Some of a run's or a token's rows whose events hold these bytes. It reads them all."""
+        self.get_all(table, self._loaded.want_found(table, HOLDING, (owner, data)))
+        rows = filter(None, self._rows[table].values())
+        return [row for row in rows if (each := astuple(row))[0] == owner and data in each[-1]]
+
+    def has_added(self, table: type[Row], key: Any) -> bool:
+        return self._rows[table].get(key) is not None
+
+    @property
+    def will_run_again(self) -> bool:
+        return bool(self._loaded.wanted)
 
     def add(self, key: Any, row: R) -> R:
         """Adds or replaces a row that was looked for, or adds one whose key is known to be new."""

@@ -7,7 +7,6 @@ from urllib.parse import quote, unquote
 
 from tarry.client import sending
 from tarry.client.runs import get_run
-from tarry.codec import fitting
 from tarry.errors import UsageError
 from tarry.model import limits
 from tarry.operating import json_input, resuming
@@ -53,9 +52,7 @@ async def resume(visit: Visit) -> Redirect:
         payload = forms.payload(fields, visit.given)
     else:
         raise UsageError("The fields of this hook's payload are not known. Give it as JSON.")
-    if schema is not None:
-        fitting.check(payload, schema, typed_in=True)
-    send = resuming.request(unquote(visit.text("token")), payload, visit.text("resume_id"))
+    send = resuming.request(unquote(visit.text("token")), payload, visit.text("resume_id"), schema)
     send.hook_id = limits.check_name("hook id", visit.text("hook_id"))
     return _back_to((await sending.resume(send)).run_id, "resumed")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tarry.model import events
 from tarry.runtime.current import StepScope, step_scope
+from tarry.runtime.specs import CallForm, needs_its_body
 from tarry.runtime.steps import StepCall
 from tarry.worker.steps.gates import Gate
 from tarry.worker.steps.outcomes import Ended, Outcome, Stop
@@ -16,7 +17,7 @@ _ALL_ATTEMPTS = 2**31
 class Attempt:
     __slots__ = (
         *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
-        *("_lease_term", "key", "outcome", "reserved_at", "step"),
+        *("_lease_term", "key", "needs_its_body", "outcome", "reserved_at", "step"),
     )
 
     def __init__(
@@ -34,6 +35,7 @@ class Attempt:
         self._gate = gate
         self._on_outcome = on_outcome
         self.step, self.op = call.step, call.op
+        self.needs_its_body = call.step.is_in_class and needs_its_body(call.form)
         self.reserved_at = reserved_at  # the time in its `step_started`
         self.key = (call.op, call.starts + (not call.running))
         self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
@@ -50,9 +52,9 @@ class Attempt:
     def run_id(self) -> str:
         return self._scope.run_id
 
-    def launch(self, arguments: bytes, scope: StepScope) -> None:
+    def launch(self, call: StepCall, scope: StepScope) -> None:
         self._scope = scope
-        self._task = self._runner.start(self, self._run(arguments, scope))
+        self._task = self._runner.start(self, self._run(call.form, call.arguments, scope))
 
     def stop(self, why: Stop) -> None:
         if self.outcome is None and self._stop is None:
@@ -80,7 +82,7 @@ class Attempt:
             self._gate.give_back()
             self._gate = None
 
-    async def _run(self, arguments: bytes, scope: StepScope) -> None:
+    async def _run(self, form: CallForm, arguments: bytes, scope: StepScope) -> None:
         runner, step = self._runner, self.step
         if self._stop is None and not runner.lease.is_held_since(self._lease_term):
             self._stop = Stop.SHUTDOWN  # after a pause, another worker may have run it by now
@@ -89,7 +91,7 @@ class Attempt:
         self._begun = True
         step_scope.set(scope)
         try:
-            args, kwargs = step.signature.decode(arguments)
+            args, kwargs = form.decode(arguments)
             try:
                 value = await runner.call(self, step, scope, args, kwargs)
             finally:

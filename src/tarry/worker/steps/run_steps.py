@@ -45,6 +45,10 @@ class RunSteps:
         return bool(self._attempts)
 
     @property
+    def need_their_body(self) -> bool:
+        return any(attempt.needs_its_body for attempt in self._attempts.values())
+
+    @property
     def are_queued(self) -> bool:
         return bool(self._ready)
 
@@ -157,7 +161,7 @@ class RunSteps:
             elif self._runner.lease.is_draining:
                 attempt.stop(Stop.SHUTDOWN)
             else:
-                attempt.launch(call.arguments, self._scope(call, output))
+                attempt.launch(call, self._scope(call, output))
 
     def _scope(self, call: StepCall, output: Output) -> StepScope:
         return StepScope(

@@ -64,10 +64,10 @@ class Runner:
         call = partial(self._mocks.get(step, step.function), *args, **kwargs)
         if self._telemetry is None:
             return self._within_timeout(attempt, step, call)
-        span = self._telemetry.step(
-            scope.run_id, scope.trace, step.name, scope.step_id, scope.attempt
+        work = self._within_timeout(attempt, step, call)
+        return self._telemetry.step(
+            scope.run_id, scope.trace, step.name, scope.step_id, scope.attempt, work
         )
-        return _inside(span, self._within_timeout(attempt, step, call))
 
     async def _within_timeout(self, attempt: Running, step: StepSpec, call: partial[Any]) -> Any:
         blocks = not step.is_async and not inspect.iscoroutinefunction(call.func)
@@ -100,8 +100,3 @@ class Runner:
         thread.add_done_callback(ended)
         await asyncio.wait([thread])  # not shield(), which logs the text of a late error
         return thread.result()
-
-
-async def _inside(span: Any, work: Coroutine[Any, Any, Any]) -> Any:
-    with span:
-        return await work

@@ -14,3 +14,11 @@ DELETE FROM tarry.chunks WHERE seq < 0;
 -- It held the step's id, a space, and an id of 26 characters.
 ALTER TABLE tarry.streams RENAME COLUMN last_write TO last_step;
 UPDATE tarry.streams SET last_step = substr(last_step, 1, length(last_step) - 27);
+
+CREATE TABLE tarry.pieces (
+    run_id TEXT COLLATE "C" NOT NULL,
+    digest TEXT COLLATE "C" NOT NULL,
+    flags BIGINT NOT NULL,
+    data BYTEA NOT NULL,
+    PRIMARY KEY (run_id, digest)
+);

@@ -1,0 +1,72 @@
+"""The classes that an annotation names: the only ones that its stored values can come back as."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from msgspec import msgpack
+
+from tarry.codec import wire
+from tarry.codec.forms import Form, form_of
+
+_read_heading = msgpack.Decoder(wire.Heading).decode
+_REMEMBERED_HEADINGS = 1024
+
+
+class Roster:
+    def __init__(self, classes: Iterable[type] = ()) -> None:
+        listed = list(classes)
+        namesakes = Counter(cls.__name__ for cls in listed)
+        self._names: dict[type, str] = {}
+        taken: set[str] = set()
+        for cls in listed:
+            name = cls.__name__
+            name = name if namesakes[name] == 1 else f"{cls.__module__}.{name}"
+            while name in taken:
+                name += "'"
+            taken.add(name)
+            self._names[cls] = name
+        self.has_classes = bool(listed)
+        self.has_secret = any(form and form.style == wire.SECRET for form in map(form_of, listed))
+        self._written: dict[Form, bytes] = {}
+        self._read: dict[bytes, tuple[wire.Heading, Form | None]] = {}
+
+    def __contains__(self, cls: type) -> bool:
+        return cls in self._names
+
+    def heading_of(self, form: Form) -> bytes:
+        heading = self._written.get(form)
+        if heading is None:
+            name, types = self._names.get(form.cls, form.cls.__name__), form.types(form.fields)
+            heading = wire.pack(wire.Heading(form.style, name, form.fields, types, form.setup))
+            if len(self._written) < _REMEMBERED_HEADINGS:
+                self._written[form] = heading
+        return heading
+
+    def look_up(self, packed: bytes) -> tuple[wire.Heading, Form | None]:
+        """The heading, and the class that can take its records as they are, if there is one."""
+        found = self._read.get(packed)
+        if found is None:
+            heading = _read_heading(packed)
+            found = heading, self._form_for(heading)
+            if len(self._read) < _REMEMBERED_HEADINGS:
+                self._read[packed] = found
+        return found
+
+    def _form_for(self, heading: wire.Heading) -> Form | None:
+        named = [cls for cls, name in self._names.items() if name == heading.name]
+        short = heading.name.rstrip("'").rpartition(".")[2]
+        named = named or [cls for cls in self._names if cls.__name__ == short]
+        # A class that was renamed is known by its fields, if it has any and no other has the same.
+        candidates = named or (self._names if heading.style == wire.FIELDS else ())
+        forms = [form for form in map(form_of, candidates) if form and _takes(form, heading)]
+        return forms[0] if len(forms) == 1 else None
+
+
+def _takes(form: Form, heading: wire.Heading) -> bool:
+    """Whether the class has at most gained fields with defaults."""
+    return (
+        form.style == heading.style
+        and set(heading.fields) <= set(form.fields)
+        and form.types(heading.fields) == heading.types
+        and all(form.can_add(name) for name in form.fields if name not in heading.fields)
+    )
