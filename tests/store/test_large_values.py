@@ -13,6 +13,7 @@ from tarry.codec import encoding
 from tarry.model import bounds, events, limits
 from tarry.operating import pruning
 from tarry.store import envelope, reading
+from tarry.store.rows import PieceRow
 from tests.codec.test_wire import values
 from tests.support.composing import failure
 from tests.support.databases import query
@@ -128,6 +129,30 @@ async def test_only_what_compresses_is_compressed(wf, store, worker):
     assert sizes[0] == pytest.approx(SIZE, rel=0.01) and 0 < sizes[1] < 4 * SIZE
 
 
+async def test_no_commit_carries_more_than_a_few_pieces(wf, store):
+    @wf.step
+    async def fetch() -> bytes:
+        return DOCUMENT
+
+    @wf.workflow
+    async def read() -> bytes:
+        return (await fetch())[::-1]
+
+    async with tarry.Worker(wf, store) as client:
+        written, transact = [], client.store.backend.transact
+
+        def measured(work, done):
+            def note(outcome):
+                written.extend(len(each.rows) for each in outcome.writes if each.table is PieceRow)
+                done(outcome)
+
+            transact(work, note)
+
+        client.store.backend.transact = measured
+        assert await result(await tarry.start(read)) == DOCUMENT[::-1]
+    assert written == [1] * 10
+
+
 @pytest.mark.parametrize("shared_from", [2**13, 2**30], ids=["in pieces", "in their rows"])
 async def test_a_page_is_bounded_also_where_large_values_lie_together(
     wf, store, monkeypatch, shared_from
@@ -178,6 +203,6 @@ def test_any_bytes_come_out_of_their_envelope_as_they_went_in(data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bounds, "SHARED_VALUE_BYTES", 1)
         patch.setattr(bounds, "PIECE_BYTES", 40)
-        sealed, pieces = envelope.seal(data)
+        _, sealed, pieces = envelope.Sealer().seal(data) or (data, data, {})
     rows = {digest: envelope.piece_row("run", digest, piece) for digest, piece in pieces.items()}
     assert envelope.opened(events.completed(sealed), rows).result == data

@@ -8,7 +8,7 @@ coded. A small value has no envelope, and neither has any value of format 1.
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, msgpack
 from msgspec.structs import replace
@@ -61,16 +61,15 @@ def with_values(event: E, change: Callable[[bytes], bytes]) -> E:
     return event
 
 
+def values_in(event: AnyEvent) -> list[bytes]:
+    if isinstance(event, events.AwaitedRunEnded):
+        return values_in(event.ending)
+    values = (getattr(event, name) for name in _VALUE_FIELDS.get(type(event), ()))
+    return [value for value in values if value is not None]
+
+
 def envelopes_in(event: AnyEvent) -> list[Envelope]:
-    found = []
-
-    def note(value: bytes) -> bytes:
-        if value.startswith(MARK):
-            found.append(_read_envelope(value[1:]))
-        return value
-
-    with_values(event, note)
-    return found
+    return [_read_envelope(value[1:]) for value in values_in(event) if value.startswith(MARK)]
 
 
 def size_of(stored: bytes) -> int:
@@ -85,8 +84,24 @@ def least_bytes() -> int:
     return max(bounds.SHARED_VALUE_BYTES, _SMALLEST_PIECE)
 
 
-def seal(value: bytes) -> tuple[bytes, dict[str, memoryview]]:
-    """A large value's envelope, and the pieces that it names."""
+class Sealed(NamedTuple):
+    value: bytes
+    stored: bytes  # its envelope
+    pieces: dict[str, memoryview]  # by digest
+
+
+class Sealer(dict[int, Sealed]):
+    """Digests each large value once, however often it is asked for."""
+
+    def seal(self, value: bytes) -> Sealed | None:
+        if len(value) < least_bytes() or value.startswith(MARK):
+            return None
+        if id(value) not in self:
+            self[id(value)] = _seal(value)
+        return self[id(value)]
+
+
+def _seal(value: bytes) -> Sealed:
     whole, done = memoryview(value), 0
     sealed = Envelope(len(value), [], [])
     pieces: dict[str, memoryview] = {}
@@ -99,7 +114,7 @@ def seal(value: bytes) -> tuple[bytes, dict[str, memoryview]]:
             sealed.around.append(value[done:first])
             done = first + len(piece)
     sealed.around.append(value[done:])
-    return MARK + msgpack.encode(sealed), pieces
+    return Sealed(value, MARK + msgpack.encode(sealed), pieces)
 
 
 def _stretches(value: memoryview, at: int) -> list[tuple[int, int]]:

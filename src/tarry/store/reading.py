@@ -37,6 +37,11 @@ async def workers(store: Store) -> list[WorkerRow]:
     return [WorkerRow(*values) for values in await store.read("workers")]
 
 
+async def digests_stored(store: Store, run_id: str, digests: list[str]) -> set[str]:
+    rows = await store.read("digests_stored", run_id=run_id, digests=json.dumps(digests))
+    return {digest for (digest,) in rows}
+
+
 async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     """Some of the events from `first` on, of the log as it stood when `run` was read."""
     rows = await store.read(

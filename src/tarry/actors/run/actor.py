@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from tarry import logs
-from tarry.actors.run import flushes, ports
+from tarry.actors.run import flushes, ports, uploads
 from tarry.actors.run.alarm import RunAlarm
 from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.inbox import Inbox
@@ -274,6 +274,9 @@ class RunActor:
         return (Cue.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
 
     def _submit_flush(self, flush: Flush) -> Found:
+        if flush.sealer is None and (pieces := uploads.pieces_ahead_of(flush)):
+            self._in_task(uploads.upload(self._store, flush, pieces), _NEEDS_FLUSH)
+            return None
         if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):
             logs.warn("hook_events_dropped", run_id=self.run_id, workflow=self.workflow)
             flush = flushes.without_hook_events(flush)

@@ -119,6 +119,7 @@ _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
         C.NOTHING_TO_WRITE: (P.SCHEDULED, A.SCHEDULE_TURN),
     },
     P.FLUSHING: {
+        C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),  # its large values have gone ahead
         C.COMMITTED: (P.FLUSHING, A.APPLY_ANSWER),
         C.STALE: (P.TAKING, A.RETAKE),
         C.CAUGHT_UP: (P.SCHEDULED, A.SCHEDULE_TURN),

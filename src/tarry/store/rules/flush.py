@@ -12,6 +12,7 @@ from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, Make
 from tarry.model.events import AnyEvent
 from tarry.model.inbox import InboxPage, Message
 from tarry.store.custody import Fence, Stale
+from tarry.store.envelope import Sealer
 from tarry.store.rows import MailRow, RunRow, TokenRow
 from tarry.store.rules import claims, decisions, ending, inbox, log
 from tarry.store.rules.sending import Send
@@ -44,6 +45,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     buffered: int = 0
     buffered_bytes: int = 0
     choices: Choices | None = None
+    sealer: Sealer | None = None  # with its large values, if their pieces were stored ahead
 
     @property
     def size(self) -> int:
@@ -54,6 +56,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             size += len(fact.result) if type(fact) is events.StepCompleted else 0
         for start in self.starts:
             size += len(start.arguments or b"") if type(start) is events.StepStarted else 0
+        if self.closing is not None:
+            size += len(getattr(self.closing.ending, "result", b""))
         return size
 
     def tokens(self) -> dict[str, bool]:
@@ -93,6 +97,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             return Stale(went_back=True)
         if self.closing and not self.closing.saw_cancel and inbox.has_cancel(run):
             return Stale(cancel=run.extras().cancel)
+        if self.sealer is not None:
+            tx.bulk.sealer.update(self.sealer)
         self._note_progress(tx, run)
         decided, wants_inbox = self.starts, self.wants_inbox
         if self.commands:

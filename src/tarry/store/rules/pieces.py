@@ -3,32 +3,56 @@
 from tarry.errors import RunNotFoundError
 from tarry.model.events import AnyEvent
 from tarry.store import envelope
+from tarry.store.custody import Fence, Stale
 from tarry.store.envelope import E
 from tarry.store.rows import PieceKeyRow, PieceRow, RunRow
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
 
 def sealed(tx: Tx, run: RunRow, events: list[AnyEvent]) -> list[AnyEvent]:
     """The events as they are stored. The run's size counts each value whole, as replay does."""
-    least = envelope.least_bytes()
 
     def seal(value: bytes) -> bytes:
-        if value.startswith(envelope.MARK):  # copied from an earlier log
+        if large := tx.bulk.sealer.seal(value):
+            _keep(tx, run.id, large.pieces)
+            value = large.stored
+        if value.startswith(envelope.MARK):  # also one that is copied from an earlier log
             run.size += envelope.size_of(value) - len(value)
-            return value
-        if len(value) < least:
-            return value
-        if id(value) not in tx.sealed:
-            tx.sealed[id(value)] = value, *envelope.seal(value)
-        _, stored, pieces = tx.sealed[id(value)]
-        for digest, piece in pieces.items():
-            key = run.id, digest
-            if not (tx.get(PieceKeyRow, key) or tx.has_added(PieceRow, key) or tx.will_run_again):
-                tx.add(key, envelope.piece_row(run.id, digest, piece))
-        run.size += len(value) - len(stored)
-        return stored
+        return value
 
     return [envelope.with_values(event, seal) for event in events]
+
+
+def _keep(tx: Tx, run_id: str, pieces: dict[str, memoryview]) -> None:
+    for digest, piece in pieces.items():
+        key = run_id, digest
+        if not (tx.get(PieceKeyRow, key) or tx.has_added(PieceRow, key) or tx.will_run_again):
+            tx.add(key, envelope.piece_row(run_id, digest, piece))
+
+
+class KeepPiece(Request[Stale | None]):
+    """Stores a piece ahead of the flush that names it, so that no one commit takes long."""
+
+    fence: Fence
+    digest: str
+    piece: memoryview
+
+    @property
+    def size(self) -> int:
+        return len(self.piece)
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.fence.run_id)
+        rows.want(PieceKeyRow, (self.fence.run_id, self.digest))
+
+    def apply(self, tx: Tx) -> Stale | None:
+        run = tx.get(RunRow, self.fence.run_id)
+        if run is None or not self.fence.holds_for(run):
+            return Stale(went_back=self.fence.is_ahead_of(run))
+        _keep(tx, run.id, {self.digest: self.piece})
+        return None
 
 
 def opened(tx: Tx, run_id: str, event: E) -> E:

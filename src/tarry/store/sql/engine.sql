@@ -72,6 +72,10 @@ ORDER BY l.upto;
 SELECT p.* FROM json_each(:digests) AS d CROSS JOIN tarry.pieces AS p
 WHERE p.run_id = :run_id AND p.digest = d.value;
 
+-- name: digests_stored
+SELECT p.digest FROM json_each(:digests) AS d CROSS JOIN tarry.pieces AS p
+WHERE p.run_id = :run_id AND p.digest = d.value;
+
 -- name: log_holding.sqlite
 SELECT * FROM tarry.log WHERE run_id = :owner AND instr(events, :bytes) > 0 LIMIT 8;
 

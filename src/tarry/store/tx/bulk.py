@@ -33,15 +33,16 @@ class _Original(NamedTuple):
 
 
 class Bulk:
-    """The values that one transaction has left in the store."""
+    """One transaction's large values: those that it has left in the store, and those it seals."""
 
-    __slots__ = ("_mark", "_originals", "_prefix", "_room", "has_stand_ins")
+    __slots__ = ("_mark", "_originals", "_prefix", "_room", "has_stand_ins", "sealer")
 
     def __init__(self) -> None:
         self._room = bounds.LOADED_EVENT_BYTES
         self._originals: list[_Original] = []
         self._mark = self._prefix = b""
         self.has_stand_ins = False
+        self.sealer = envelope.Sealer()
 
     def is_whole(self, events: bytes) -> bool:
         """Whether packed events hold no stand-in. Only those may leave the transaction."""

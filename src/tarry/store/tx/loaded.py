@@ -17,15 +17,13 @@ NOT_LOADED: Any = object()
 class Loaded:
     """Rows as the database gave them. Asking for one that is not here notes that it is wanted."""
 
-    __slots__ = ("_found", "misses", "rows", "sealed", "wanted")
+    __slots__ = ("_found", "misses", "rows", "wanted")
 
     def __init__(self, known: Known) -> None:
         self.rows = defaultdict(dict, known)
         self._found: dict[tuple[Lookup, Any], list[Any]] = {}
         self.wanted: dict[Lookup, dict[Any, None]] = defaultdict(dict)
         self.misses = 0
-        # So that no pass digests a large value again: by its id, it, its envelope and its pieces.
-        self.sealed: dict[int, tuple[bytes, bytes, dict[str, memoryview]]] = {}
 
     def want(self, table: type[Row], key: Any) -> Values | None:
         values: Values | None = self.rows[table].get(key, NOT_LOADED)

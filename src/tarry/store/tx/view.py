@@ -27,7 +27,6 @@ class Tx:
     """
 
     def __init__(self, loaded: Loaded, bulk: Bulk, now: int, last_created: int) -> None:
-        self.sealed = loaded.sealed
         self.now = now
         self.bulk = bulk
         self.last_created = last_created  # the time of the newest run that this process made
