@@ -44,8 +44,7 @@ def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | N
     token = limits.check_name("token", target.token if isinstance(target, Hook) else target)
     now = connection.now()
     if resume_id is None:
-        send = _new_send(token, ids.new_id(now), payload, now // 1000 * 1000, shape)
-        send.id_is_new = True
+        send = _new_send(token, ids.new_id(now), payload, now // 1000 * 1000, shape, is_new=True)
     else:
         resume_id = limits.check_name("resume id", resume_id)
         send = _new_send(token, resume_id, payload, ids.time_in(resume_id) or now, shape)
@@ -53,9 +52,12 @@ def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | N
     return send
 
 
-def _new_send(token: str, resume_id: str, payload: bytes, made_at: int, shape: str) -> Send:
-    digest, checks = comparing.digest(payload), (fitting.check_stored, comparing.same_payload)
-    return Send(token, resume_id, payload, digest, made_at, shape, *checks)
+def _new_send(
+    token: str, resume_id: str, payload: bytes, made_at: int, shape: str, *, is_new: bool = False
+) -> Send:
+    digest = comparing.quick_digest(payload) if is_new else comparing.digest(payload)
+    checks = fitting.check_stored, comparing.same_payload
+    return Send(token, resume_id, payload, digest, made_at, shape, *checks, is_new)
 
 
 async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
@@ -78,12 +80,13 @@ async def _send(client: Client, request: Send) -> HookInfo | None:
 
 async def _send_durably(body: Body, request: Send) -> HookInfo | None:
     deadline, pause = 0, _FIRST_PAUSE
+    digest = comparing.digest(request.payload)
     compared = {
         "token": request.token,
         "resume_id": None if request.id_is_new else request.resume_id,
-        "payload": request.digest.hex(),
+        "payload": digest.hex(),
     }
-    if (essence := comparing.digest(request.payload, without_defaults=True)) != request.digest:
+    if (essence := comparing.digest(request.payload, without_defaults=True)) != digest:
         compared["without_defaults"] = essence.hex()
     is_same = partial(_is_same_send, compared, body.journal)
     while True:

@@ -101,6 +101,13 @@ def _constrains(note: Any) -> bool:
     )
 
 
+def runs_code(note: Any) -> bool:
+    """Whether a note is a validator, and not just a bound."""
+    if is_field_info(note):
+        return any(map(runs_code, note.metadata))
+    return hasattr(note, "__get_pydantic_core_schema__")
+
+
 def is_field_info(value: Any) -> bool:
     return type(value).__name__ == "FieldInfo"
 

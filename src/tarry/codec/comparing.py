@@ -4,9 +4,9 @@ Only contents count. Classes' names, the order of dicts and sets, and the choice
 not, so a value that format 1 stored has the digest that it has today.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from typing import Any
 
 from msgspec import msgpack
@@ -39,7 +39,7 @@ class _Outliner(Reader):
 
     def __init__(self, *, drops_defaults: bool = False) -> None:
         self._drops_defaults = drops_defaults
-        self.defaulted: dict[int, tuple[Any, list[str]]] = {}  # by the id of a record's dict
+        self.defaulted: dict[int, tuple[Any, Sequence[str]]] = {}  # by the id of a record's dict
 
     def _text(self, text: texts.Text, written: str) -> Any:
         return Ext(text.code, text.identity(written).encode(errors="surrogateescape"))
@@ -50,13 +50,11 @@ class _Outliner(Reader):
     def _container(self, code: int, items: list[Any]) -> Any:
         return items[2] if code == wire.COLLECTION else _Bundle(code, items)
 
-    def _contents(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
-        rows = super()._contents(heading, table)
-        for row in rows if table.defaulted and heading.style == wire.FIELDS else ():
-            self.defaulted[id(row)] = row, table.defaulted
-            for name in table.defaulted if self._drops_defaults else ():
-                del row[name]
-        return rows
+    def _noted(self, row: dict[str, Any], defaulted: Sequence[str]) -> dict[str, Any]:
+        self.defaulted[id(row)] = row, defaulted
+        for name in defaulted if self._drops_defaults else ():
+            del row[name]
+        return row
 
     def compare(self, one: bytes, other: bytes) -> bool:
         return self.are_same(self.read(one), self.read(other))
@@ -99,6 +97,11 @@ def digest(data: bytes, *, without_defaults: bool = False) -> bytes:
         return blake2b(_canonical(outline), digest_size=16).digest()
     except Exception as error:
         raise unreadable(error) from error
+
+
+def quick_digest(data: bytes) -> bytes:
+    """For where the same value is sure to have the same bytes."""
+    return sha256(data).digest()[:16]
 
 
 def same(one: bytes, other: bytes) -> bool:

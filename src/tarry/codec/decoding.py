@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -41,6 +43,8 @@ class Reader:
             raise unreadable(error) from error
 
     def _extension(self, code: int, data: memoryview) -> Any:
+        if code == wire.ROW:
+            return self._row(data)
         if text := texts.BY_CODE.get(code):
             return self._text(text, str(data, errors="surrogateescape"))
         if code == wire.RECORD:
@@ -101,6 +105,16 @@ class Reader:
     def _twofold(self, as_input: bytes, itself: bytes) -> Any:
         return self.read(as_input)
 
+    def _row(self, data: memoryview) -> Any:
+        packed, *values = msgpack.decode(data, ext_hook=self._extension)
+        heading, _ = self._roster.look_up(packed)
+        if heading.style == wire.FIELDS:
+            return self._noted(dict(zip(heading.fields, values, strict=True)), heading.defaulted)
+        return self._contents(heading, wire.as_table(heading, values))[0]
+
+    def _noted(self, row: dict[str, Any], defaulted: Sequence[str]) -> dict[str, Any]:
+        return row
+
     def _table(self, data: memoryview) -> tuple[wire.Heading, Form | None, wire.Table]:
         table = wire.Table(*msgpack.decode(data, ext_hook=self._extension))
         return *self._roster.look_up(table.heading), table
@@ -115,7 +129,7 @@ class Reader:
         rows = wire.as_dicts(heading.fields, table.columns, len(table.rows))
         for row, extras in zip(rows, table.extras, strict=False):
             row.update(extras)
-        return rows
+        return [self._noted(row, table.defaulted) for row in rows] if table.defaulted else rows
 
 
 def _collection(kind: str, setting: Any, contents: Any) -> Any:
@@ -146,24 +160,35 @@ class Restorer(Reader):
     The others stay bare contents, as does all that holds them, for validation to convert.
     """
 
-    def __init__(self, roster: Roster, *, is_for_validation: bool = False) -> None:
+    bare = 0  # records and tables that found no class
+    has_filled_in = False  # a class has gained a field
+
+    def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self._is_for_validation = is_for_validation or roster is not NO_CLASSES
-        self.bare = 0  # tables that found no class
-        self.has_filled_in = False  # a class has gained a field
         self.unset: list[tuple[dict[str, Any], list[str]]] = []  # bare rows, and their unset fields
+
+    def _row(self, data: memoryview) -> Any:
+        bare = self.bare
+        packed, *values = msgpack.decode(data, ext_hook=self._extension)
+        heading, form = self._roster.look_up(packed)
+        if form is not None and self.bare == bare:
+            self.has_filled_in |= heading.fields != form.fields
+            try:
+                return form.from_row(heading, values)
+            except Exception:  # such as a member that an enum has lost; validation will say so
+                pass
+        return self._bare(heading, wire.as_table(heading, values))[0]
 
     def _records(self, data: memoryview) -> list[Any]:
         bare = self.bare
         heading, form, table = self._table(data)
         if form is not None and self.bare == bare:
-            try:
-                rows = form.put_together(heading, table)
-            except Exception:  # such as a member that an enum has lost; validation will say so
-                pass
-            else:
-                self.has_filled_in |= heading.fields != form.fields
-                return rows
+            self.has_filled_in |= heading.fields != form.fields
+            with suppress(Exception):
+                return form.put_together(heading, table)
+        return self._bare(heading, table)
+
+    def _bare(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
         self.bare += 1
         rows = self._contents(heading, table)
         if table.variants and heading.style == wire.FIELDS:
@@ -182,7 +207,7 @@ class Restorer(Reader):
         return restored if self.bare == bare else self.read(as_input)
 
     def _unhashable(self, kind: type, items: list[Any]) -> Any:
-        if kind is dict and self._is_for_validation:
+        if kind is dict:
             return {_Key(key) if type(key) is dict else key: item for key, item in items}
         return items
 

@@ -50,10 +50,11 @@ class Encoder:
 
     def encode(self, value: Any) -> bytes:
         try:
-            return wire.check_size(pack(self._one(value, 0)))
+            data = pack(self._one(value, 0))
         except (OverflowError, UnicodeError):  # huge integers and bad text are worth a second walk
             self._native, self._nodes = _NATIVE, 0
-            return wire.check_size(pack(self._one(value, 0)))
+            data = pack(self._one(value, 0))
+        return data if len(data) <= limits.VALUE_BYTES else wire.check_size(data)
 
     def _one(self, value: Any, depth: int) -> Any:
         kind: type = type(value)
@@ -82,7 +83,7 @@ class Encoder:
                 wire.CUSTOM, pack([known.class_id, self._one(known.serialize(value), depth)])
             )
         if form := form_of(kind):
-            return Ext(wire.RECORD, self._table(form, [value], depth))
+            return self._instance(form, value, depth)
         if kind in wire.COLLECTIONS:
             return Ext(wire.COLLECTION, pack(self._collection(value, depth)))
         raise UnstorableError(value, _why_not(value))
@@ -204,6 +205,17 @@ class Encoder:
 
     # Instances.
 
+    def _instance(self, form: Form, value: Any, depth: int) -> Ext:
+        row = form.as_row(value)
+        if row is None:
+            return Ext(wire.RECORD, self._table(form, [value], depth))
+        if form.cls not in self._roster.names:
+            self.strangers.append(value)
+        marks, values = row
+        if not self._native.issuperset(map(type, values)):
+            values = self._each(values, depth)
+        return Ext(wire.ROW, pack([self._roster.heading_of(form, marks), *values]))
+
     def _table(self, form: Form, rows: list[Any], depth: int) -> bytes:
         try:
             table = form.take_apart(rows)
@@ -212,7 +224,7 @@ class Encoder:
                 self._each(rows, depth)
             cause = f"it has no value for {error}" if isinstance(error, KeyError) else error
             raise UnstorableError(rows[0], f"cannot be stored: {cause}") from None
-        if form.cls not in self._roster:
+        if form.cls not in self._roster.names:
             self.strangers.append(rows[0])
         table.heading = self._roster.heading_of(form)
         table.columns = [self._many(column, depth) for column in table.columns]
@@ -245,9 +257,11 @@ class Encoder:
 
 
 def _kinds_of(values: list[Any]) -> set[type]:
+    if len(values) < _WORTH_COLUMNS:
+        return {*map(type, values)}
     kinds = [*map(type, values)]
     # Counting is faster than hashing, and most columns have one type.
-    return {kinds[0]} if kinds and kinds.count(kinds[0]) == len(kinds) else {*kinds}
+    return {kinds[0]} if kinds.count(kinds[0]) == len(kinds) else {*kinds}
 
 
 def _deeper(depth: int) -> int:

@@ -18,6 +18,9 @@ from typing import Any
 from tarry.codec import annotations, wire
 
 NO_DEFAULT: Any = object()
+# Of one instance: its variant and its defaulted fields, as in a `wire.Table`.
+Marks = tuple[frozenset[str], tuple[str, ...]]
+NO_MARKS: Marks = (frozenset(), ())
 _set = object.__setattr__
 _VARS = attrgetter("__dict__")
 _PLAIN_BASES = (str, bytes, int, float, tuple, frozenset, list, dict, set)
@@ -45,6 +48,13 @@ class Form:
     def take_apart(self, rows: list[Any]) -> wire.Table:
         return wire.Table(b"", [[*map(self._value_of, rows)]], [0] * len(rows))
 
+    def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
+        """A short way for one instance, unless it has more state than its fields."""
+        return None
+
+    def from_row(self, heading: wire.Heading, values: list[Any]) -> Any:
+        return self.put_together(heading, wire.as_table(heading, values))[0]
+
     def can_add(self, field: str) -> bool:
         """Whether it can do without a stored value for this field."""
         return False
@@ -55,6 +65,14 @@ class Form:
     def makes_anew(self, row: Any, name: str) -> bool:
         """Whether `put_together` would give the row an equal attribute, if that were not stored."""
         return False
+
+
+class _Enum(Form):
+    def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
+        return NO_MARKS, [instance.value]
+
+    def from_row(self, heading: wire.Heading, values: list[Any]) -> Any:
+        return self.cls(*values)
 
 
 class _Secret(Form):
@@ -182,6 +200,26 @@ class _Dataclass(_Stateful):
         self._note_defaults(table)
         return table
 
+    def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
+        state = getattr(instance, "__dict__", ())
+        if self._slots or (*state,) != self.fields:
+            return None
+        values = [*state.values()]  # type: ignore[union-attr]
+        defaulted = [
+            self.fields[place]
+            for place, default in self.constants
+            if values[place] is default or equal(values[place], default)
+        ]
+        return (self._variant_of(instance), (*defaulted,)), values
+
+    def _variant_of(self, instance: Any) -> frozenset[str]:
+        return NO_MARKS[0]
+
+    def from_row(self, heading: wire.Heading, values: list[Any]) -> Any:
+        if heading.fields != self.fields or heading.setup != self.setup:
+            return super().from_row(heading, values)
+        return self._from_state(dict(zip(self.fields, values)), heading.variant)  # noqa: B905
+
     def _note_defaults(self, table: wire.Table) -> None:
         for place, default in self.constants:
             column = table.columns[place]
@@ -190,28 +228,25 @@ class _Dataclass(_Stateful):
 
     def put_together(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
         states = wire.as_dicts(heading.fields, table.columns, len(table.rows))
-        if heading.fields == self.fields and heading.setup == self.setup and not table.remade:
-            rows = self._from_states(states, table)
-        else:
-            rows = self._from_older_states(states, table)
-        if table.hidden:
-            self._give_hidden(rows, table.hidden)
+        variants = table.variants or [[]]
+        made: list[Any] = []
+        if heading.fields != self.fields or heading.setup != self.setup or table.remade:
+            # The class has changed, or some state was not stored. It fills in what is missing.
+            made = [self._made_by_class(state) if self.setup else None for state in states]
+            states = [*map(self._completed, states, made)]
+            added = self._names.difference(heading.fields)
+            variants = [[*added.symmetric_difference(each)] for each in variants]
+        rows = [*map(self._from_state, states, map(variants.__getitem__, table.rows))]
+        for hidden in ([*map(self._hidden, made)], table.hidden):
+            if hidden:
+                self._give_hidden(rows, hidden)
         return rows
 
-    def _from_states(self, states: list[dict[str, Any]], table: wire.Table) -> list[Any]:
-        rows = []
-        for state in states:
-            rows.append(row := object.__new__(self.cls))
-            for name, value in state.items():
-                _set(row, name, value)
-        return rows
-
-    def _from_older_states(self, states: list[dict[str, Any]], table: wire.Table) -> list[Any]:
-        """The class has changed, or some state was not stored. It fills in what is missing."""
-        made = [self._made_by_class(state) if self.setup else None for state in states]
-        rows = self._from_states([*map(self._completed, states, made)], table)
-        self._give_hidden(rows, [self._hidden(each) for each in made])
-        return rows
+    def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
+        row = object.__new__(self.cls)
+        for name, value in state.items():
+            _set(row, name, value)
+        return row
 
     def _completed(self, state: dict[str, Any], made: Any) -> dict[str, Any]:
         completed: dict[str, Any] = {}
@@ -242,6 +277,7 @@ class _Model(_Dataclass):
         if cls.__pydantic_root_model__:
             self.style = wire.VALUE
         self._getters = [itemgetter(name) for name in self.fields]  # type: ignore[misc]
+        self._has_private = bool(cls.__private_attributes__)
         self._allows_extras = cls.model_config.get("extra") == "allow"
         # A root model shadows these slots.
         slots = vars(next(base for base in cls.__mro__[::-1] if annotations.is_model(base)))
@@ -282,7 +318,7 @@ class _Model(_Dataclass):
     def take_apart(self, rows: list[Any]) -> wire.Table:
         states = [*map(_VARS, rows)]
         table = wire.Table(b"", [[*map(get, states)] for get in self._getters], [0] * len(rows))
-        if self.cls.__private_attributes__:
+        if self._has_private:
             table.hidden = [*map(self._hidden, rows)]
         elif self._slots or sum(map(len, states)) != len(rows) * len(self.fields):
             table.hidden = self._all_hidden(rows)
@@ -302,24 +338,27 @@ class _Model(_Dataclass):
         ):
             raise ValueError("the class now has other rules for its extra fields")
         rows = super().put_together(heading, table)
-        all_set = set(heading.fields)
-        variants = [all_set.symmetric_difference(each) for each in table.variants or [[]]]
-        set_fields = self._setters[0]
-        for row, variant in zip(rows, table.rows, strict=True):
-            set_fields(row, variants[variant].copy())
+        for row, extras in zip(rows, table.extras, strict=False):
+            row.__pydantic_extra__.update(extras)
         return rows
 
-    def _from_states(self, states: list[dict[str, Any]], table: wire.Table) -> list[Any]:
-        cls, new, rows = self.cls, object.__new__, []
-        _, set_extras, set_private = self._setters
-        extras: Sequence[Any] = table.extras
-        extras = extras or ([{} for _ in states] if self._allows_extras else [None] * len(states))
-        for state, extra in zip(states, extras, strict=True):
-            rows.append(row := new(cls))
-            _set(row, "__dict__", state)
-            set_extras(row, extra)
-            set_private(row, None)
-        return rows
+    def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
+        has_more = instance.__pydantic_extra__ or self._has_private
+        return None if has_more else _Dataclass.as_row(self, instance)
+
+    def _variant_of(self, instance: Any) -> frozenset[str]:
+        return self._names.symmetric_difference(instance.__pydantic_fields_set__)
+
+    def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
+        row = object.__new__(self.cls)
+        set_fields_set, set_extras, set_private = self._setters
+        _set(row, "__dict__", state)
+        set_fields_set(
+            row, {*self._names.symmetric_difference(variant)} if variant else {*self._names}
+        )
+        set_extras(row, {} if self._allows_extras else None)
+        set_private(row, None)
+        return row
 
     def _made_by_class(self, state: dict[str, Any]) -> Any:
         state = copy.deepcopy(state)
@@ -376,7 +415,7 @@ def _is_from_pydantic(cls: type, *names: str) -> bool:
 def form_of(cls: Any) -> Form | None:
     """None for a class whose instances cannot be stored, or are stored as themselves."""
     if issubclass(cls, enum.Enum):
-        return Form(cls, attrgetter("value"))
+        return _Enum(cls, attrgetter("value"))
     if _is_from_pydantic(cls, "get_secret_value"):
         return _Secret(cls, cls.get_secret_value)
     if _is_from_pydantic(cls, "unicode_string"):

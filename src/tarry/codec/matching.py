@@ -9,17 +9,19 @@ import typing
 from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Iterable
 from decimal import Decimal
+from functools import cache
 from itertools import chain
-from operator import attrgetter, itemgetter
+from operator import attrgetter, countOf, itemgetter
 from pathlib import Path, PosixPath
 from typing import Any
 
 from typing_extensions import is_typeddict
 
-from tarry.codec import annotations, custom
+from tarry.codec import annotations, custom, texts
 
 Test = Callable[[list[Any]], bool]
 
+_LEAVES = (Any, type(None), bool, int, float, str, bytes, Decimal, *texts.BY_TYPE)
 _DICTS = {dict, defaultdict, OrderedDict, Counter}
 _MAPPINGS: dict[Any, set[Any]] = {kind: {kind} for kind in _DICTS}
 _MAPPINGS |= dict.fromkeys((dict, abc.Mapping, abc.MutableMapping), _DICTS)
@@ -55,13 +57,26 @@ def _all_of(kinds: Iterable[Any]) -> Test:
     return lambda values: has_all(map(type, values))
 
 
+class _Exactly:
+    __slots__ = ("kind",)
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __call__(self, values: list[Any]) -> bool:
+        if len(values) == 1:
+            return type(values[0]) is self.kind
+        return countOf(map(type, values), self.kind) == len(values)
+
+
 def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
     """A class that validates itself is trusted to have done so, unless `doubts_classes`."""
     origin, args, _ = parts = annotations.parts(annotation)
 
     def inner(annotation: Any) -> Test:
-        if annotation is Any:
-            return _anything
+        inside = annotations.parts(annotation)
+        if inside.origin in _LEAVES and not inside.is_constrained:
+            return test_for(inside.origin)
         made: list[Test] = []  # at first use, as an annotation may hold itself
 
         def test(values: list[Any]) -> bool:
@@ -72,7 +87,9 @@ def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
         return test
 
     if parts.is_constrained:
-        return _unsure
+        if origin not in (*_LEAVES[1:], list) or any(map(annotations.runs_code, parts.notes)):
+            return _unsure
+        return _within_bounds(annotation, inner(origin[args] if args else origin))
     if origin is Any:
         return _anything
     if origin is typing.Union:
@@ -96,8 +113,25 @@ def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
     return _instances(origin, fields, doubts_classes)
 
 
+def _within_bounds(annotation: Any, are_exact: Test) -> Test:
+    @cache
+    def validator() -> Callable[[list[Any]], list[Any]]:
+        from pydantic import TypeAdapter  # slow to import
+
+        column: Any = list.__class_getitem__(annotation)
+        return TypeAdapter(column).validator.validate_python
+
+    def test(values: list[Any]) -> bool:
+        try:
+            return are_exact(values) and validator()(values) == values
+        except Exception:
+            return False
+
+    return test
+
+
 def _instances(cls: Any, fields: dict[str, Test], doubts_classes: bool) -> Test:
-    are_exact = _all_of([PosixPath if cls is Path else cls])
+    are_exact = _Exactly(PosixPath if cls is Path else cls)
     if cls is Decimal:
         return lambda values: are_exact(values) and all(map(Decimal.is_finite, values))
     validates_itself = hasattr(cls, "__pydantic_validator__")
@@ -112,11 +146,22 @@ def _instances(cls: Any, fields: dict[str, Test], doubts_classes: bool) -> Test:
         return _typed_dict(cls, fields)
     columns = [(attrgetter(name), test) for name, test in fields.items() if test is not _anything]
 
+    if not columns:
+        return are_exact
+    # For one instance, the fields that just need a certain type are checked together.
+    simple = {name: test.kind for name, test in fields.items() if isinstance(test, _Exactly)}
+    get_simple = attrgetter("__class__", "__class__", *simple)  # so that it gives a tuple
+    kinds = (type(cls), type(cls), *simple.values())
+    others = [(attrgetter(name), test) for name, test in fields.items() if name not in simple]
+
     def test(values: list[Any]) -> bool:
-        if not are_exact(values):
+        if len(values) != 1:
+            return are_exact(values) and all(test([*map(get, values)]) for get, test in columns)
+        value = values[0]
+        if type(value) is not cls or (*map(type, get_simple(value)),) != kinds:
             return False
-        for get, test in columns:  # noqa: SIM110 (a generator costs more)
-            if not test([*map(get, values)]):
+        for get, test in others:  # noqa: SIM110 (a generator costs more)
+            if not test([get(value)]):
                 return False
         return True
 
@@ -145,12 +190,14 @@ def _has_rules(cls: Any, doubts_classes: bool) -> bool:
 
 
 def _union(members: list[Test]) -> Test:
+    simple = {test.kind for test in members if isinstance(test, _Exactly)}
+
     def fit_one(values: list[Any]) -> bool:
         return any(test(values) for test in members)
 
     def test(values: list[Any]) -> bool:
         if len(values) == 1:
-            return fit_one(values)
+            return type(values[0]) in simple or fit_one(values)
         groups: dict[type, list[Any]] = defaultdict(list)
         for value in values:
             groups[type(value)].append(value)

@@ -68,10 +68,10 @@ class PayloadCodec:
         """A new payload's value, and its stored form if the bytes sent do not give it for good."""
         codec, restorer = self._codec, Restorer(self._codec.roster)
         restored = restorer.read(data)
-        is_own = not restorer.bare and codec.converter.matches([restored])
-        is_whole = is_own and not restorer.has_filled_in
+        is_whole = not (restorer.bare or restorer.has_filled_in)
         if is_whole and self._is_valid([restored]):
             return restored, None
+        is_own = not restorer.bare and codec.converter.matches([restored])
         try:
             expected = codec.store(restored, _WHAT)[0] if is_own else data
             made = self._validated(data, expected, _WHAT, by_alias=not is_own)
@@ -80,7 +80,7 @@ class PayloadCodec:
         if made is not None:
             return self.read(made), made
         value = restored if is_own else self.read(data)
-        if not is_whole:
+        if not (is_own and is_whole):
             taken = codec.store(value, _WHAT)[0]
             if codec.roster.has_secret or comparing.digest(taken) != comparing.digest(data):
                 return self.read(taken), taken

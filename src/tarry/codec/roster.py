@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec import msgpack
 
 from tarry.codec import wire
-from tarry.codec.forms import Form, form_of
+from tarry.codec.forms import NO_MARKS, Form, Marks, form_of
 
 _read_heading = msgpack.Decoder(wire.Heading).decode
 _REMEMBERED_HEADINGS = 1024
@@ -16,7 +16,7 @@ class Roster:
     def __init__(self, classes: Iterable[type] = ()) -> None:
         listed = list(classes)
         namesakes = Counter(cls.__name__ for cls in listed)
-        self._names: dict[type, str] = {}
+        self.names: dict[type, str] = {}
         taken: set[str] = set()
         for cls in listed:
             name = cls.__name__
@@ -24,22 +24,22 @@ class Roster:
             while name in taken:
                 name += "'"
             taken.add(name)
-            self._names[cls] = name
+            self.names[cls] = name
         self.has_classes = bool(listed)
         self.has_secret = any(form and form.style == wire.SECRET for form in map(form_of, listed))
-        self._written: dict[Form, bytes] = {}
+        self._written: dict[tuple[Form, Marks], bytes] = {}
         self._read: dict[bytes, tuple[wire.Heading, Form | None]] = {}
 
-    def __contains__(self, cls: type) -> bool:
-        return cls in self._names
-
-    def heading_of(self, form: Form) -> bytes:
-        heading = self._written.get(form)
+    def heading_of(self, form: Form, marks: Marks = NO_MARKS) -> bytes:
+        heading = self._written.get((form, marks))
         if heading is None:
-            name, types = self._names.get(form.cls, form.cls.__name__), form.types(form.fields)
-            heading = wire.pack(wire.Heading(form.style, name, form.fields, types, form.setup))
+            name, types = self.names.get(form.cls, form.cls.__name__), form.types(form.fields)
+            rest = (tuple(sorted(marks[0])), marks[1])
+            heading = wire.pack(
+                wire.Heading(form.style, name, form.fields, types, form.setup, *rest)
+            )
             if len(self._written) < _REMEMBERED_HEADINGS:
-                self._written[form] = heading
+                self._written[form, marks] = heading
         return heading
 
     def look_up(self, packed: bytes) -> tuple[wire.Heading, Form | None]:
@@ -53,11 +53,11 @@ class Roster:
         return found
 
     def _form_for(self, heading: wire.Heading) -> Form | None:
-        named = [cls for cls, name in self._names.items() if name == heading.name]
+        named = [cls for cls, name in self.names.items() if name == heading.name]
         short = heading.name.rstrip("'").rpartition(".")[2]
-        named = named or [cls for cls in self._names if cls.__name__ == short]
+        named = named or [cls for cls in self.names if cls.__name__ == short]
         # A class that was renamed is known by its fields, if it has any and no other has the same.
-        candidates = named or (self._names if heading.style == wire.FIELDS else ())
+        candidates = named or (self.names if heading.style == wire.FIELDS else ())
         forms = [form for form in map(form_of, candidates) if form and _takes(form, heading)]
         return forms[0] if len(forms) == 1 else None
 

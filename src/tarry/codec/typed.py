@@ -3,9 +3,9 @@
 from functools import cached_property, lru_cache
 from typing import Any
 
-from tarry.codec import converting, encoding, wire
+from tarry.codec import converting, decoding, encoding, wire
 from tarry.codec.converting import Converter
-from tarry.codec.decoding import Reader, Restorer
+from tarry.codec.decoding import Restorer
 from tarry.codec.encoding import Encoder, UnstorableError
 from tarry.codec.forms import form_of
 from tarry.codec.roster import Roster
@@ -58,6 +58,8 @@ class Codec:
                 raise
             raise obstacle.refusal(given, what) from None
         data, encoder = self.store(value, what)
+        if type(value) is self.scalar:
+            return data
         try:
             self._check_return(value, data, encoder, what)
         except (SerializationError, TypeValidationError):
@@ -116,9 +118,13 @@ class Codec:
             return value
 
     def decode(self, data: bytes, what: str = "value", *, by_alias: bool = False) -> Any:
+        if not self.roster.has_classes:
+            value = decoding.decode(data)
+            is_plain = type(value) is self.scalar or self.converter.matches([value])
+            return value if is_plain else self._convert(value, what, by_alias=by_alias)
         restorer = Restorer(self.roster)
         value = restorer.read(data)
-        if type(value) is self.scalar or self.converter.matches([value]):
+        if self.converter.matches([value]):
             return value
         if not restorer.bare:
             return self._convert(value, what, by_alias=by_alias)
@@ -129,7 +135,7 @@ class Codec:
 
     def validate_contents(self, data: bytes, what: str, *, by_alias: bool) -> Any:
         """The value as today's classes make it anew from its bare contents."""
-        restorer = Restorer(encoding.NO_CLASSES, is_for_validation=True)
+        restorer = Restorer(encoding.NO_CLASSES)
         return self._convert_bare(restorer, restorer.read(data), what, by_alias)
 
     def _convert_bare(self, restorer: Restorer, bare: Any, what: str, by_alias: bool) -> Any:
@@ -148,13 +154,7 @@ class Codec:
         return value
 
 
-class _Unchecked(Codec):
-    def decode(self, data: bytes, what: str = "value", *, by_alias: bool = False) -> Any:
-        return _read(data)
-
-
-_read = Reader().read
-ANY: Codec = _Unchecked(Any)
+ANY = Codec(Any)
 
 
 def codec_for(annotation: Any) -> Codec:

@@ -6,7 +6,7 @@ The numbers and the order of the fields here are in stored data.
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from decimal import Decimal
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any
 
 from msgspec import Struct, msgpack
@@ -18,7 +18,8 @@ pack = msgpack.Encoder().encode
 
 # Extensions that hold further values. Those in `texts` hold text.
 TUPLE, SET, FROZENSET, PAIRS, CUSTOM = range(1, 6)
-RECORD = 6  # a `Table` of one row
+ROW = 6  # [a `Heading`, then the value of each field], for an instance that has no other state
+RECORD = 9  # a `Table` of one row, for any other
 COLLECTION = 7  # [kind, setting, contents]
 TWOFOLD = 8  # [what a payload's class would accept as input, the payload itself]
 # A list whose items are alike, held column by column so that no Python code runs for each.
@@ -47,7 +48,7 @@ FACTORIES |= {kind.__name__: kind for kind in (Decimal, deque, Counter, OrderedD
 FIELDS, VALUE, SECRET = range(3)
 
 
-class Heading(Struct, array_like=True, frozen=True, gc=False):
+class Heading(Struct, array_like=True, frozen=True, omit_defaults=True, gc=False):
     """The class of some records, as their writer had it. A name only picks among known classes."""
 
     style: int
@@ -55,6 +56,9 @@ class Heading(Struct, array_like=True, frozen=True, gc=False):
     fields: tuple[str, ...]
     types: int  # a checksum of the fields' annotations
     setup: int  # a checksum of what the class's own code sets
+    # Of a ROW, as in a `Table`.
+    variant: tuple[str, ...] = ()
+    defaulted: tuple[str, ...] = ()
 
 
 class Table(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -71,10 +75,13 @@ class Table(Struct, array_like=True, omit_defaults=True, gc=False):
     remade: bool = False  # some of those could not be stored, and the class makes them anew
 
 
+def as_table(heading: Heading, values: list[Any]) -> Table:
+    variants = [[*heading.variant]] if heading.variant else []
+    return Table(b"", [[each] for each in values], [0], variants, [*heading.defaulted])
+
+
 def as_dicts(keys: Sequence[str], columns: list[Any], count: int) -> list[dict[str, Any]]:
     """The rows of these columns. Copying a dict and filling it in is faster than making one."""
-    if count == 1:
-        return [dict(zip(keys, chain(*columns), strict=True))]
     rows = [*map(dict.copy, repeat(dict.fromkeys(keys), count))]
     for key, column in zip(keys, columns, strict=True):
         for row, value in zip(rows, column, strict=True):

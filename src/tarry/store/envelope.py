@@ -68,6 +68,18 @@ def values_in(event: AnyEvent) -> list[bytes]:
     return [value for value in values if value is not None]
 
 
+def has_large_value(logged: list[AnyEvent]) -> bool:
+    """Quick, as every commit asks."""
+    least = bounds.SHARED_VALUE_BYTES
+    for event in logged:
+        for name in _VALUE_FIELDS.get(type(event), ()):
+            if len(getattr(event, name) or b"") >= least:
+                return True
+        if type(event) is events.AwaitedRunEnded and has_large_value([event.ending]):
+            return True
+    return False
+
+
 def envelopes_in(event: AnyEvent) -> list[Envelope]:
     return [_read_envelope(value[1:]) for value in values_in(event) if value.startswith(MARK)]
 

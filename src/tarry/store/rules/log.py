@@ -22,18 +22,19 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
     for event in events:
         event.seq = seq
         seq += 1
-    was_long = _is_long(run)
-    are_whole = _add_rows(tx, run, pieces.sealed(tx, run, events))
+    length, size = run.length, run.size
+    needs_sealing = copied or envelope.has_large_value(events)
+    are_whole = _add_rows(tx, run, pieces.sealed(tx, run, events) if needs_sealing else events)
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
-        if not was_long and _is_long(run):
+        if _is_long(run.length, run.size) and not _is_long(length, size):
             fields = {"run_id": run.id, "workflow": run.workflow, "advice": _ADVICE}
             tx.warnings.append(("log_is_long", fields | {"events": run.length, "bytes": run.size}))
     return are_whole
 
 
-def _is_long(run: RunRow) -> bool:
-    return run.length >= limits.LOG_EVENTS_WARNING or run.size >= limits.LOG_BYTES_WARNING
+def _is_long(length: int, size: int) -> bool:
+    return length >= limits.LOG_EVENTS_WARNING or size >= limits.LOG_BYTES_WARNING
 
 
 def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
