@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -37,10 +37,8 @@ class Reader:
     def read(self, data: bytes) -> Any:
         try:
             return msgpack.decode(data, ext_hook=self._extension)
-        except TarryError:
-            raise
         except Exception as error:
-            raise unreadable(error) from error
+            raise unreadable(error)  # noqa: B904 (it sets the cause)
 
     def _extension(self, code: int, data: memoryview) -> Any:
         if code == wire.ROW:
@@ -144,8 +142,12 @@ def _collection(kind: str, setting: Any, contents: Any) -> Any:
     return {"OrderedDict": OrderedDict, "Counter": Counter}[kind](contents)
 
 
-def unreadable(error: Exception) -> SerializationError:
-    return SerializationError(f"The stored value cannot be read ({type(error).__name__}).")
+def unreadable(error: Exception) -> TarryError:
+    if isinstance(error, TarryError):
+        return error
+    refusal = SerializationError(f"The stored value cannot be read ({type(error).__name__}).")
+    refusal.__cause__ = error
+    return refusal
 
 
 class _Key(dict[Any, Any]):
@@ -233,7 +235,20 @@ class _Display(_Classless):
         return items[2] if code == wire.COLLECTION else super()._container(code, items)
 
 
-decode = Reader().read
+def _reusable(reader: Reader) -> Callable[[bytes], Any]:
+    """For a reader that keeps no notes."""
+    unpack = msgpack.Decoder(ext_hook=reader._extension).decode
+
+    def read(data: bytes) -> Any:
+        try:
+            return unpack(data)
+        except Exception as error:
+            raise unreadable(error)  # noqa: B904 (it sets the cause)
+
+    return read
+
+
+decode = _reusable(Reader())
 # For what must not fail after its commit, merely because this process lacks a class.
 decode_leniently = _Lenient().read
 decode_without_classes = _Classless().read

@@ -205,15 +205,13 @@ class _Dataclass(_Stateful):
         if self._slots or (*state,) != self.fields:
             return None
         values = [*state.values()]  # type: ignore[union-attr]
-        defaulted = [
-            self.fields[place]
-            for place, default in self.constants
-            if values[place] is default or equal(values[place], default)
-        ]
-        return (self._variant_of(instance), (*defaulted,)), values
-
-    def _variant_of(self, instance: Any) -> frozenset[str]:
-        return NO_MARKS[0]
+        defaulted: tuple[str, ...] = ()
+        for place, default in self.constants:
+            value = values[place]
+            if value is default or (type(value) is type(default) and equal(value, default)):
+                defaulted += (self.fields[place],)
+        were_set = getattr(instance, "__pydantic_fields_set__", self._names)
+        return (self._names ^ were_set, defaulted), values
 
     def from_row(self, heading: wire.Heading, values: list[Any]) -> Any:
         if heading.fields != self.fields or heading.setup != self.setup:
@@ -345,9 +343,6 @@ class _Model(_Dataclass):
     def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
         has_more = instance.__pydantic_extra__ or self._has_private
         return None if has_more else _Dataclass.as_row(self, instance)
-
-    def _variant_of(self, instance: Any) -> frozenset[str]:
-        return self._names.symmetric_difference(instance.__pydantic_fields_set__)
 
     def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
         row = object.__new__(self.cls)

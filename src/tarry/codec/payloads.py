@@ -32,9 +32,14 @@ class PayloadCodec:
         codec = self._codec
         if self._is_open:
             return encoding.encode(codec.converter.convert(payload, self._name), self._name)
+        encoder = encoding.Encoder(codec.roster)
+        try:
+            data = encoder.encode(payload)
+            if not (encoder.strangers or encoder.has_custom) and self._is_valid([payload]):
+                return data
+        except encoding.UnstorableError:
+            pass  # conversion may mend that, or else says why not
         data = codec.encode(payload, self._name)
-        if self._is_valid([payload]):
-            return data
         misfit: TarryError | None = None
         for form in self._forms(payload, data):
             try:

@@ -178,14 +178,14 @@ class Signature:
             return None
 
     def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
+        if self._takes_names and None not in self._scalars:
+            named = decoding.decode(data)
+            if (*named,) == self._names and (*map(type, named.values()),) == self._scalars:
+                return (), named
         named = self.decode_named(data)
         return ((), named) if self._takes_names else self.arrange(named)
 
     def decode_named(self, data: bytes) -> dict[str, Any]:
-        if None not in self._scalars:
-            named: dict[str, Any] = decoding.decode(data)
-            if (*named,) == self._names and (*map(type, named.values()),) == self._scalars:
-                return named
         codecs, named = self._codecs, {}
         for name, field in _split(data).items():
             if name not in codecs:

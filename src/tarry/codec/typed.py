@@ -1,7 +1,7 @@
 """Values under an annotation: converted to it when they are sent, and restored by it."""
 
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from tarry.codec import converting, decoding, encoding, wire
 from tarry.codec.converting import Converter
@@ -22,6 +22,8 @@ class Codec:
         """If the annotation is not binding, a value that does not fit it passes as it is."""
         self.annotation = type(None) if annotation is None else annotation
         self.scalar = self.annotation if self.annotation in _SCALARS else None
+        items = get_args(annotation) if get_origin(annotation) is list else ()
+        self._items = frozenset(each for each in items if each in _SCALARS)  # of a list of scalars
         self.converter = Converter(self.annotation)
         self._is_binding = is_binding
 
@@ -31,7 +33,9 @@ class Codec:
         return Roster(classes) if classes else encoding.NO_CLASSES
 
     def encode(self, value: Any, what: str = "value") -> bytes:
-        if type(value) is self.scalar:
+        if type(value) is self.scalar or (
+            self._items and type(value) is list and self._items.issuperset(map(type, value))
+        ):
             try:
                 data = wire.pack(value)
                 return data if len(data) <= limits.VALUE_BYTES else wire.check_size(data)
@@ -118,10 +122,13 @@ class Codec:
             return value
 
     def decode(self, data: bytes, what: str = "value", *, by_alias: bool = False) -> Any:
-        if not self.roster.has_classes:
+        if self.scalar or not self.roster.has_classes:
             value = decoding.decode(data)
-            is_plain = type(value) is self.scalar or self.converter.matches([value])
-            return value if is_plain else self._convert(value, what, by_alias=by_alias)
+            if type(value) is self.scalar or (
+                self._items and type(value) is list and self._items.issuperset(map(type, value))
+            ):
+                return value
+            return self._convert(value, what, by_alias=by_alias)
         restorer = Restorer(self.roster)
         value = restorer.read(data)
         if self.converter.matches([value]):

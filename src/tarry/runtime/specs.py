@@ -130,8 +130,6 @@ class StepSpec:
     def encode_call(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
         signature = self.signature
         if not (self.is_in_class and args and self._is_receiver(args[0])):
-            if not signature.is_wrapped:
-                return signature, signature.encode(args, kwargs)
             return self._encode_by(signature, args, kwargs)
         form, arguments = self._encode_by(signature.without_first, args[1:], kwargs)
         return _OnObject(args[0], form), arguments

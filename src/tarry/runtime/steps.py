@@ -83,8 +83,14 @@ class StepCalls:
         journal = self._journal
         if journal.loop.closed:
             journal.loop.refuse_if_closed()
-        encode = step.encode_call if journal.format > 1 else step.encode_call_in_format_1
-        waiting = self._wait_for(step, *encode(args, kwargs), journal.site())
+        form: CallForm = step.signature
+        if journal.format == 1:
+            form, arguments = step.encode_call_in_format_1(args, kwargs)
+        elif step.is_in_class or step.signature.is_wrapped:
+            form, arguments = step.encode_call(args, kwargs)
+        else:
+            arguments = step.signature.encode(args, kwargs)
+        waiting = self._wait_for(step, form, arguments, journal.site())
         # Names it in Python's "never awaited" warning.
         waiting.__qualname__ = step.name  # type: ignore[attr-defined]
         return waiting

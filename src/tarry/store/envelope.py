@@ -69,9 +69,8 @@ def values_in(event: AnyEvent) -> list[bytes]:
 
 
 def has_large_value(logged: list[AnyEvent]) -> bool:
-    """Quick, as every commit asks."""
-    least = bounds.SHARED_VALUE_BYTES
-    for event in logged:
+    least = least_bytes()
+    for event in logged:  # without `values_in`, as a fan-out has many
         for name in _VALUE_FIELDS.get(type(event), ()):
             if len(getattr(event, name) or b"") >= least:
                 return True

@@ -16,7 +16,7 @@ from tarry.actors.run.inbox import Inbox
 from tarry.actors.token import TokenActors
 from tarry.codec import failures
 from tarry.errors import FatalError, ReplayDivergenceError
-from tarry.model import events
+from tarry.model import bounds, events
 from tarry.model.choices import NO_CHOICES
 from tarry.model.clock import SECOND
 from tarry.model.inbox import InboxPage
@@ -274,7 +274,7 @@ class RunActor:
         return (Cue.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
 
     def _submit_flush(self, flush: Flush) -> Found:
-        if flush.sealer is None and (pieces := uploads.pieces_ahead_of(flush)):
+        if flush.size > 2 * bounds.PIECE_BYTES and (pieces := uploads.pieces_ahead_of(flush)):
             self._in_task(uploads.upload(self._store, flush, pieces), _NEEDS_FLUSH)
             return None
         if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tarry.actors.run.inbox import Inbox
 from tarry.model.choices import NO_CHOICES, Choices
 from tarry.model.commands import CancelChildren, Closing, DisposeHook
-from tarry.model.events import AnyEvent, RunContinued, RunFailed
+from tarry.model.events import AnyEvent, RunContinued, RunFailed, StepCompleted, StepStarted
 from tarry.model.inbox import Message
 from tarry.runtime.machine import Output
 from tarry.store.custody import Fence
@@ -54,7 +54,15 @@ def next_flush(
     is_overdue = output.next_deadline is not None and output.next_deadline <= now
     if not (has_writes or inbox.is_behind or is_overdue or committed.lacks_state(output, inbox)):
         return None
+    size = len(getattr(output.closing.ending, "result", b"")) if output.closing else 0
+    for message in taken:
+        size += message.size
+    for fact in output.facts:
+        size += len(fact.result) if type(fact) is StepCompleted else 0
+    for start in step_starts:
+        size += len(start.arguments or b"") if type(start) is StepStarted else 0
     return Flush(
+        size=size,
         fence=committed.fence,
         facts=output.facts,
         commands=output.commands,

@@ -4,7 +4,6 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from tarry.model import bounds
 from tarry.store import envelope, reading
 from tarry.store.custody import Stale
 from tarry.store.rules.flush import Flush
@@ -13,8 +12,8 @@ from tarry.store.store import Store, resolve
 
 
 def pieces_ahead_of(flush: Flush) -> dict[str, memoryview]:
-    """Those that are too much for one commit. The flush is told their digests."""
-    if flush.size <= 2 * bounds.PIECE_BYTES:
+    """Those that have not yet gone ahead. The flush is told their digests."""
+    if flush.sealer is not None:
         return {}
     flush.sealer = envelope.Sealer()
     for event in (*flush.facts, *flush.starts, *([flush.closing.ending] if flush.closing else ())):

@@ -45,20 +45,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     buffered: int = 0
     buffered_bytes: int = 0
     choices: Choices | None = None
+    size: int = 0  # of its values
     sealer: Sealer | None = None  # with its large values, if their pieces were stored ahead
-
-    @property
-    def size(self) -> int:
-        size = 0
-        for message in self.taken:
-            size += message.size
-        for fact in self.facts:
-            size += len(fact.result) if type(fact) is events.StepCompleted else 0
-        for start in self.starts:
-            size += len(start.arguments or b"") if type(start) is events.StepStarted else 0
-        if self.closing is not None:
-            size += len(getattr(self.closing.ending, "result", b""))
-        return size
 
     def tokens(self) -> dict[str, bool]:
         """Each token that the body creates, disposes or sends to, and whether it claims it."""

@@ -23,24 +23,27 @@ def append(tx: Tx, run: RunRow, events: list[AnyEvent], *, copied: bool = False)
         event.seq = seq
         seq += 1
     length, size = run.length, run.size
-    needs_sealing = copied or envelope.has_large_value(events)
-    are_whole = _add_rows(tx, run, pieces.sealed(tx, run, events) if needs_sealing else events)
+    if copied or tx.bulk.sealer:
+        are_whole = _add_rows(tx, run, pieces.sealed(tx, run, events), are_sealed=True)
+    else:
+        are_whole = _add_rows(tx, run, events, are_sealed=False)
     if not copied:
         tx.logged.append((run.id, run.workflow, events))
-        if _is_long(run.length, run.size) and not _is_long(length, size):
+        most_events, most_bytes = limits.LOG_EVENTS_WARNING, limits.LOG_BYTES_WARNING
+        is_long = run.length >= most_events or run.size >= most_bytes
+        if is_long and length < most_events and size < most_bytes:
             fields = {"run_id": run.id, "workflow": run.workflow, "advice": _ADVICE}
             tx.warnings.append(("log_is_long", fields | {"events": run.length, "bytes": run.size}))
     return are_whole
 
 
-def _is_long(length: int, size: int) -> bool:
-    return length >= limits.LOG_EVENTS_WARNING or size >= limits.LOG_BYTES_WARNING
-
-
-def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
+def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent], *, are_sealed: bool) -> bool:
     count, each = len(events), bounds.LOG_ROW_EVENTS
     if count <= each:
         data, each = encode(events), 1
+        may_be_large = len(data) >= bounds.SHARED_VALUE_BYTES and not are_sealed
+        if may_be_large and envelope.has_large_value(events):
+            return _add_rows(tx, run, pieces.sealed(tx, run, events), are_sealed=True)
         size = tx.bulk.size_of(data) if tx.bulk.has_stand_ins else len(data)
         if size <= bounds.LOG_ROW_BYTES or count == 1:
             run.length += count
@@ -49,7 +52,7 @@ def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent]) -> bool:
             return not tx.bulk.has_stand_ins or tx.bulk.is_whole(data)
     are_whole = True
     for first in range(0, count, each):
-        are_whole &= _add_rows(tx, run, events[first : first + each])
+        are_whole &= _add_rows(tx, run, events[first : first + each], are_sealed=are_sealed)
     return are_whole
 
 
