@@ -1,9 +1,10 @@
 import dataclasses
+import functools
 import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from ipaddress import IPv4Address
 from types import MappingProxyType
@@ -154,6 +155,21 @@ ENCODED = Encoded(
 def test_an_instance_keeps_what_its_class_would_not_make_again(value, count):
     values = [value] * count
     assert exactly(there_and_back(list[type(value)], values)) == exactly(values)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_converted_values_are_not_refused_for_how_their_copies_are_stored(count):
+    class Visit(pydantic.BaseModel):
+        at: datetime
+
+        @functools.cached_property
+        def year(self):
+            return self.at.year
+
+    known = Visit(at="2026-01-01T00:00:00Z")
+    assert known.year == 2026
+    given = (known, *[{"at": "2026-01-01T00:00:00Z"}] * count)
+    assert there_and_back(list[Visit], given) == [known] * (count + 1)
 
 
 def test_state_that_can_be_neither_stored_nor_made_again_is_refused_by_name():

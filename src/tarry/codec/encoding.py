@@ -186,8 +186,10 @@ class Encoder:
         if kind is list and self._may_spread(values, sum(lengths := [*map(len, values)])):
             items = self._many([*chain.from_iterable(values)], _deeper(depth))
             return Ext(wire.LISTS, pack([lengths, items]))
-        form = form_of(kind)
-        return Ext(wire.RECORDS, self._table(form, values, _deeper(depth))) if form else None
+        if form := form_of(kind):
+            table = self._taken_apart(form, values, depth)
+            return Ext(wire.RECORDS, self._packed(form, values, table, _deeper(depth)))
+        return None
 
     def _dict_columns(self, values: list[Any], depth: int) -> Ext | None:
         """If they all have the same keys, in the same order."""
@@ -208,7 +210,11 @@ class Encoder:
     def _instance(self, form: Form, value: Any, depth: int) -> Ext:
         row = form.as_row(value)
         if row is None:
-            return Ext(wire.RECORD, self._table(form, [value], depth))
+            table = self._taken_apart(form, [value], depth)
+            if table.hidden or table.extras:
+                return Ext(wire.RECORD, self._packed(form, [value], table, depth))
+            variant = frozenset(chain(*table.variants))
+            row = (variant, (*table.defaulted,)), [column[0] for column in table.columns]
         if form.cls not in self._roster.names:
             self.strangers.append(value)
         marks, values = row
@@ -216,14 +222,16 @@ class Encoder:
             values = self._each(values, depth)
         return Ext(wire.ROW, pack([self._roster.heading_of(form, marks), *values]))
 
-    def _table(self, form: Form, rows: list[Any], depth: int) -> bytes:
+    def _taken_apart(self, form: Form, rows: list[Any], depth: int) -> wire.Table:
         try:
-            table = form.take_apart(rows)
+            return form.take_apart(rows)
         except (AttributeError, KeyError, ValueError) as error:
-            if len(rows) > 1:
+            if len(rows) > 1:  # to find the one at fault
                 self._each(rows, depth)
             cause = f"it has no value for {error}" if isinstance(error, KeyError) else error
             raise UnstorableError(rows[0], f"cannot be stored: {cause}") from None
+
+    def _packed(self, form: Form, rows: list[Any], table: wire.Table, depth: int) -> bytes:
         if form.cls not in self._roster.names:
             self.strangers.append(rows[0])
         table.heading = self._roster.heading_of(form)
@@ -239,7 +247,7 @@ class Encoder:
         self, form: Form, row: Any, attributes: dict[str, Any], table: wire.Table, depth: int
     ) -> dict[str, Any]:
         stored = {}
-        for name, value in attributes.items():
+        for name, value in sorted(attributes.items()):
             known = len(self.strangers)
             try:
                 stored[name] = self._one(value, depth)

@@ -23,9 +23,15 @@ class Text(NamedTuple):
     read: Callable[[str], Any]
 
     def write_all(self, values: list[Any]) -> list[str]:
-        if self.write is _datetime_text and _are_plain_moments(values):
+        if self.write is not _datetime_text:
+            return [*map(self.write, values)]
+        if _are_plain_moments(values):
             return to_builtins(values)  # type: ignore[no-any-return]
-        return [*map(self.write, values)]
+        written = map(self.write, values)  # and spelt as msgspec does
+        return [
+            text[:-6] + "Z" if text.endswith("+00:00") and " " not in text else text
+            for text in written
+        ]
 
     def read_all(self, texts: list[str]) -> list[Any]:
         if self.read is _read_datetime and " " not in "".join(texts):

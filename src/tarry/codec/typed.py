@@ -73,23 +73,23 @@ class Codec:
             return as_given
         return data
 
-    def store(self, value: Any, what: str) -> tuple[bytes, Encoder]:
+    def store(self, value: Any, what: str, *, may_drain: bool = True) -> tuple[bytes, Encoder]:
         """The value as it is, unchecked."""
-        for may_drain in (True, False):
-            encoder = Encoder(self.roster)
-            try:
-                return encoder.encode(value), encoder
-            except UnstorableError as error:
-                if not (may_drain and converting.is_lazy(error.part)):
-                    raise error.refusal(value, what) from None
-                self.converter.drain(value, what)
-        raise AssertionError
+        encoder = Encoder(self.roster)
+        try:
+            return encoder.encode(value), encoder
+        except UnstorableError as error:
+            if not (may_drain and converting.is_lazy(error.part)):
+                raise error.refusal(value, what) from None
+        self.converter.drain(value, what)
+        return self.store(value, what, may_drain=False)
 
     def _check_return(self, value: Any, data: bytes, encoder: Encoder, what: str) -> None:
         """Reads the value back, where its return rests on code that is not tarry's."""
         if not encoder.strangers:
-            back = self.decode(data, what)
-            if (encoder.has_custom and self.converter.matches([value])) or self._is(back, data):
+            restored = Restorer(self.roster).read(data)
+            back = self._convert(restored, what, by_alias=False)
+            if back is restored or self._is(back, self.store(restored, what)[0]):
                 return
             raise SerializationError(
                 f"{what} would come back changed: a validator alters it each time it runs."
