@@ -11,6 +11,7 @@ import tarry
 from tarry.codec.failures import capture, restore
 from tarry.codec.typed import ANY
 from tarry.model.failure import Failure
+from tests.codec import samples
 
 
 class Declined(Exception):
@@ -143,3 +144,18 @@ def test_an_exception_as_a_value_is_the_same_wherever_it_was_raised():
     error.again = error.and_again = error
     assert ANY.encode(error) == ANY.encode(ValueError(*error.args))
     assert repr(ANY.decode(ANY.encode([error]))) == repr([error])
+
+
+class RefusedError(Exception):
+    def __init__(self, colour, line):
+        super().__init__(colour, line)
+        self.lines = [line]
+
+
+def test_arguments_and_attributes_keep_their_imported_classes(monkeypatch):
+    failure = capture(RefusedError(samples.Colour.RED, samples.Line("a")))
+    back = restore(failure)
+    assert (back.args, back.lines) == ((samples.Colour.RED, samples.Line("a")), [samples.Line("a")])
+    monkeypatch.delattr(samples, "Line")
+    back = restore(failure)
+    assert type(back) is RefusedError and not hasattr(back, "lines")

@@ -8,14 +8,17 @@ from datetime import date, datetime
 from decimal import Decimal
 from ipaddress import IPv4Address
 from types import MappingProxyType
-from typing import Annotated, Any, Generic, NotRequired, TypedDict
+from typing import Annotated, Any, Generic, NotRequired, Protocol, TypedDict
 from uuid import uuid4
 
 import numpy
 import pydantic
 import pytest
+import typing_extensions
+from openai.types.chat import ChatCompletionMessageParam
 
 from tarry import SerializationError, TypeValidationError, register_serializable
+from tarry.codec import decoding
 from tarry.codec.typed import Codec
 from tests.codec.samples import ANNOTATED, PLAIN, Box, Cat, Colour, Line, Mode, Size, T, exactly
 
@@ -288,3 +291,115 @@ def test_a_misfit_is_named_by_its_path_and_not_quoted(annotation, value, path):
         Codec(annotation).encode(value, "order")
     assert path in str(refused.value) and "hunter2" not in str(refused.value)
     assert refused.value.__cause__ is None
+
+
+def _after(function, annotation):
+    return Annotated[annotation, pydantic.AfterValidator(function)]
+
+
+class Renamed(TypedDict):
+    cents: Annotated[int, pydantic.Field(alias="amount")]
+
+
+@dataclasses.dataclass
+class Loose:
+    count: int
+    note: str = None
+    tags: list[str] = ()
+    mode: str = Mode.FAST
+
+
+class Crossed(pydantic.BaseModel):
+    id: int = pydantic.Field(0, alias="_id")
+    external: int = pydantic.Field(0, alias="id")
+
+
+class Turn(typing_extensions.TypedDict):
+    turn: int
+
+
+class Chat(pydantic.BaseModel):
+    first: Turn
+
+
+class Named(Protocol):
+    name: str
+
+
+@pytest.mark.parametrize(
+    ("annotation", "given", "received"),
+    [
+        (
+            _after(lambda rows: sorted(rows, key=lambda row: row["turn"]), list[Message]),
+            [{"turn": 2, "more": "b"}, {"turn": 1, "other": "a"}],
+            [{"turn": 1, "other": "a"}, {"turn": 2, "more": "b"}],
+        ),
+        (_after(lambda row: {"turn": row["turn"]}, Message), {"turn": 1, "key": 2}, {"turn": 1}),
+        (
+            tuple[Message, _after(lambda row: {k: n for k, n in row.items() if n}, dict[str, int])],
+            [{"turn": 1}, {"turn": 1, "none": 0}],
+            ({"turn": 1}, {"turn": 1}),
+        ),
+        (Renamed, {"amount": "5"}, {"cents": 5}),
+        (list[int] | list[str], (each for each in "ab"), ["a", "b"]),
+        (dict[str, list[int]] | dict[str, list[str]], {"k": iter(["a"])}, {"k": ["a"]}),
+        (Iterable[int] | Iterable[Line], [{"sku": "a"}], [Line("a")]),
+        (Loose, Loose(1.0), Loose(1, mode="fast")),
+        (Crossed, {"id": 7}, Crossed.model_validate({"id": 7})),
+        (
+            tuple[Turn, Chat],
+            [{"turn": 1, "more": 2}, {"first": {"turn": 1, "more": 2}}],
+            ({"turn": 1, "more": 2}, Chat(first={"turn": 1})),
+        ),
+        (Page, Page[int](items=[1]), Page(items=[1])),
+        (list[Named | int], ["3"], ["3"]),
+        (pydantic.BaseModel | dict[str, int], {"a": 1}, {"a": 1}),
+    ],
+)
+def test_conversion_neither_undoes_a_validator_nor_loses_an_item(annotation, given, received):
+    assert exactly(there_and_back(annotation, given)) == exactly(received)
+
+
+def test_an_array_that_the_class_makes_is_made_again():
+    @dataclasses.dataclass
+    class Grid:
+        side: int
+
+        def __post_init__(self):
+            self.cells = numpy.arange(self.side)
+
+    grid = Grid(3)
+    assert there_and_back(Grid, grid).cells.tolist() == [0, 1, 2]
+    grid.cells[0] = 9
+    with pytest.raises(SerializationError, match="attribute cells"):
+        Codec(Grid).encode(grid)
+
+
+@dataclasses.dataclass
+class Unfinished:
+    total: int = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "cause"),
+    [
+        (pydantic.BaseModel, Cat(), "holds a Cat"),
+        (Unfinished, Unfinished(), "total"),
+        (dict[str, Any] | int, {"a": (n for n in "a")}, r"\['a'\] is an iterator"),
+        (
+            list[ChatCompletionMessageParam],
+            [{"role": "tool", "content": "1"}],
+            r"\(value\.0\.tool_call_id: Field required\)",
+        ),
+    ],
+)
+def test_a_refusal_names_the_true_cause(annotation, value, cause):
+    with pytest.raises((SerializationError, TypeValidationError), match=cause):
+        Codec(annotation).encode(value)
+
+
+def test_a_secret_is_masked_where_the_input_is_what_is_stored():
+    key = Annotated[pydantic.SecretStr, pydantic.BeforeValidator(lambda text: text.strip())]
+    data = Codec(key).encode(" hunter2 ")
+    assert Codec(key).decode(data).get_secret_value() == "hunter2"
+    assert "hunter2" not in repr(decoding.decode_for_display(data))

@@ -146,7 +146,7 @@ def test_shared_references_cannot_spell_an_endless_value(monkeypatch):
         ({"a": "\ud800"}, "value['a'] holds a lone surrogate"),
         ({"\ud800": 1}, "value holds a lone surrogate"),
         ({"d": collections.defaultdict(lambda: 1)}, "value['d'] is a defaultdict whose factory"),
-        ({"g": (n for n in "ab")}, "value['g'] is an iterator (generator)"),
+        ({"g": (n for n in "ab")}, "value['g'] is an iterator"),
         ({(1, object()): 1}, "value (a key)[1] is of type object"),
         ([*[{"n": [1]}] * 9, {"n": [1j]}], "value[9]['n'][0] is of type complex"),
     ],

@@ -1,12 +1,13 @@
 """Payloads keep all that their class gives them, and their class has the last word."""
 
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Annotated, Generic
 
 import pydantic
 import pytest
 
 import tarry
+from tarry.codec import decoding
 from tarry.codec.payloads import payload_codec
 from tests.codec.samples import Line, T, exactly
 from tests.codec.test_typed import ENCODED, Growing
@@ -54,6 +55,16 @@ class Bounded(tarry.BaseHook):
     count: int = pydantic.Field(gt=0)
 
 
+@dataclass
+class Loose(tarry.BaseHook):
+    note: str = None
+    tags: list[str] = ()
+
+
+class Shouted(tarry.BaseHook, pydantic.BaseModel):
+    code: Annotated[str, pydantic.AfterValidator(str.upper)] = "none"
+
+
 def changed(payload, **attributes):
     for name, value in attributes.items():
         setattr(payload, name, value)
@@ -69,6 +80,8 @@ CASES = {
     "encoded": (Wrapped[type(ENCODED)], Wrapped[type(ENCODED)](value=ENCODED)),
     "unset": (Patch, changed(Patch(eMail=None), _source="import")),
     "not in init": (Job, changed(Job(1), tries=2)),
+    "invalid defaults": (Loose, Loose()),
+    "unvalidated default": (Shouted, Shouted()),
 }
 
 
@@ -115,3 +128,26 @@ def test_a_namesake_without_the_validator_does_not_get_past_it():
     Sent, Taken = signup(), signup(lower=lower)
     payload, _ = payload_codec(Taken).admit(payload_codec(Sent).encode(Sent(email="ANN@shop")))
     assert (type(payload), payload.email) == (Taken, "ann@shop")
+
+
+async def test_a_hook_without_type_arguments_takes_only_what_needs_none(wf, worker):
+    @wf.workflow
+    async def take():
+        return (await Reply.wait("t")).value
+
+    async with worker():
+        run = await tarry.start(take)
+        with pytest.raises(tarry.TypeValidationError, match=r"Reply\[YourClass\].wait"):
+            await Reply(Line("a")).resume("t", wait=20)
+        await Reply([1]).resume("t")
+        assert await result(run) == [1]
+
+
+def test_a_secret_is_masked_though_its_class_dumps_it():
+    class Login(tarry.BaseHook, pydantic.BaseModel):
+        photo: pydantic.Base64Bytes
+        key: Annotated[pydantic.SecretStr, pydantic.PlainSerializer(lambda s: s.get_secret_value())]
+
+    data = payload_codec(Login).encode(sent := Login(photo="/w==", key="hunter2"))
+    assert payload_codec(Login).admit(data)[0] == sent
+    assert "hunter2" not in repr(decoding.decode_for_display(data))

@@ -4,13 +4,14 @@ import asyncio
 import enum
 import functools
 import inspect
+import time
 from dataclasses import dataclass
 
 import pytest
 
 import tarry
 from tests.codec.samples import Line
-from tests.support.waiting import result
+from tests.support.waiting import result, until_logged
 
 
 async def outcome(worker, flow, *args):
@@ -27,6 +28,13 @@ def around(change):
         return wrapper
 
     return decorate
+
+
+def unwrapped(function):
+    async def wrapper(*args, **kwargs):
+        return await function(*args, **kwargs)
+
+    return wrapper
 
 
 class Session:
@@ -88,6 +96,98 @@ async def test_a_decorator_may_supply_arguments_or_keep_some(wf, worker):
         ]
 
     assert await outcome(worker, flow) == ["a", "a!", "b", (5, "7"), 2, "c"]
+
+
+async def test_an_argument_is_never_converted_for_a_parameter_that_it_may_not_be_for(wf, worker):
+    named = around(lambda function, *args: function(*args, session=Session()))
+    passes = around(lambda function, *args: function(*args))
+
+    def for_tenant(function):
+        @functools.wraps(function)
+        async def wrapper(tenant, *args):
+            return tenant, await function(*args)
+
+        return wrapper
+
+    @wf.step
+    @named
+    async def ship(zip_code, count: int, line: Line, session):
+        return zip_code, count, line.sku
+
+    @wf.step
+    @passes
+    async def echo(n: int, tenant: str = ""):
+        return tenant, n
+
+    @wf.step
+    @for_tenant
+    async def add(n: int, more: int = 0):
+        return n + more
+
+    @wf.workflow
+    async def flow():
+        with pytest.raises(tarry.TypeValidationError, match="argument n"):
+            await echo("many")
+        return [await ship("01234", 2, Line("a")), await add("007", 3), await add("acme", 3, 4)]
+
+    assert await outcome(worker, flow) == [("01234", 2, "a"), ("007", 3), ("acme", 7)]
+
+
+async def test_a_method_keeps_its_object_under_any_decorator(wf, worker):
+    class Counted:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __get__(self, instance, owner):
+            return functools.partial(self, instance)
+
+        def __call__(self, *args):
+            return self.__wrapped__(*args)
+
+    class Shop:
+        rate = 2
+
+        @wf.step
+        @functools.lru_cache  # noqa: B019
+        def cached(self, n: int) -> int:
+            return self.rate * n
+
+        @wf.step
+        @Counted
+        def counted(self, n: int) -> int:
+            return self.rate + n
+
+        @wf.step
+        @unwrapped
+        async def hidden(self, n):
+            return self.rate - n
+
+        @wf.step
+        @staticmethod
+        def half(n: int) -> int:
+            return n // 2
+
+        with pytest.raises(tarry.UsageError, match="Put @classmethod above"):
+            wf.step(classmethod(print))
+
+    @wf.workflow
+    async def flow():
+        shop = Shop()
+        return [await each(6) for each in (shop.cached, shop.counted, shop.hidden, shop.half)]
+
+    assert await outcome(worker, flow) == [12, 8, -4, 3]
+
+
+async def test_a_class_or_a_built_in_function_is_a_step(wf, worker):
+    make, clock = wf.step(Line), wf.step(time.time)
+
+    @wf.workflow
+    async def flow() -> tuple[Line, float]:
+        return await make("a", "2"), await clock()
+
+    began = time.time()
+    line, then = await outcome(worker, flow)
+    assert line == Line("a", 2) and began <= then
 
 
 async def test_partials_and_objects_keep_their_annotations(wf, worker):
@@ -207,17 +307,81 @@ async def test_a_cell_that_runs_again_replaces_its_definitions_in_an_open_worker
         assert await result(await tarry.start(notebook["flow"])) == 22
 
 
+MODULE = """
+import dataclasses, time, tarry
+
+@dataclasses.dataclass
+class Order:
+    cents: int
+
+@dataclasses.dataclass
+class Go(tarry.BaseHook):
+    pass
+
+@wf.step
+async def book(order: Order) -> int:
+    return order.cents
+
+def pick():
+    return time.time()
+
+@wf.workflow
+async def flow():
+    order = Order(5)
+    await Go.wait("go")
+    return await book(order)
+
+@wf.workflow
+async def unsteady():
+    return pick()
+"""
+
+
+async def test_a_waiting_run_goes_on_with_the_classes_of_a_reloaded_module(wf, worker):
+    exec(MODULE, module := {"wf": wf, "__name__": __name__})
+    async with worker():
+        await until_logged(run := await tarry.start(module["flow"]), "hook_created")
+        exec(MODULE, module)
+        await module["Go"]().resume("go")
+        assert await result(run) == 5
+
+
+async def test_a_later_cell_can_mend_a_helper(wf, worker):
+    exec(MODULE, notebook := {"wf": wf, "__name__": __name__})
+    async with worker():
+        with pytest.raises(tarry.WorkflowRunFailedError, match="NondeterminismError"):
+            await result(await tarry.start(notebook["unsteady"]))
+        exec("def pick(): return 4", notebook)
+        assert await result(await tarry.start(notebook["unsteady"])) == 4
+
+
 def test_any_other_duplicate_is_refused(wf):
     def define(n):
         @wf.step
         async def made():
             return n
 
+    def make(n):
+        return lambda: n
+
+    def under_a_decorator_without_wraps():
+        @wf.step
+        @unwrapped
+        async def one():
+            pass
+
+        @wf.step
+        @unwrapped
+        async def other():
+            pass
+
     exec(CELL.format(1, 1), {"wf": wf, "__name__": "one"})
     attempts = [
         lambda: exec(CELL.format(1, 1), {"wf": wf, "__name__": "another"}),
         lambda: exec(2 * CELL.format(1, 1), {"wf": tarry.Workflows(), "__name__": "twice"}),
         lambda: [define(n) for n in range(2)],
+        lambda: [wf.step(name="each")(make(n)) for n in range(2)],
+        under_a_decorator_without_wraps,
     ]
     for attempt in attempts:
         with pytest.raises(tarry.UsageError, match="already a step"):

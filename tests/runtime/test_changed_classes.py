@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import uuid
 from decimal import Decimal
+from typing import Annotated, Literal, NamedTuple
 
 import pydantic
 import pytest
@@ -18,6 +19,10 @@ ADDED = {
     "remark": (str | None, None),
     "tags": (list[str], dataclasses.field(default_factory=list)),
     "roles": (list[str], dataclasses.field(default_factory=lambda: ["guest"])),
+    "rate": (float, 0),
+    "fee": (Decimal, dataclasses.field(default_factory=lambda: Decimal(0))),
+    "memo": (str, None),
+    "labels": (list[str], ()),
 }
 
 
@@ -192,3 +197,111 @@ async def test_what_a_factory_gives_a_payload_is_fixed(wf, worker, kind, how):
 
     async with worker():
         assert [await result(await tarry.start(desk))] == filed
+
+
+def model(name, config=None, **fields):
+    bases = (tarry.BaseHook, pydantic.BaseModel)
+    return pydantic.create_model(name, __base__=bases, __cls_kwargs__=config, **fields)
+
+
+def across(before, value, after):
+    return Codec(after).decode(Codec(before).encode(value))
+
+
+CENTS = Annotated[int, pydantic.AfterValidator(lambda dollars: 100 * dollars)]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"to": model("Renamed", cents=CENTS)},
+        {"to": model("Renamed", cents=CENTS, note=(str, ""))},
+        {"state": Literal["new", "paid"]},
+        {"count": int | None},
+        {"count": Decimal},
+        {"count": None},
+        {"rate": (Decimal, pydantic.Field("1.5", validate_default=True))},
+    ],
+    ids=["renamed", "renamed and grown", "option", "widened", "retyped", "removed", "validated"],
+)
+def test_no_change_makes_a_validator_act_twice_on_another_field(changes, count):
+    fields = {"cents": CENTS, "to": model("To", cents=CENTS), "state": Literal["new"], "count": int}
+    Before = model("Order", **fields)
+    After = model("Order", **{name: each for name, each in (fields | changes).items() if each})
+    given = Before(cents=1, to={"cents": 2}, state="new", count=3)
+    back = across(list[Before], [given] * count, list[After])
+    assert [(type(each), each.cents, each.to.cents) for each in back] == [(After, 100, 200)] * count
+
+
+def test_what_is_made_from_a_field_that_was_altered_twice_is_refused():
+    Before = payment("dataclass")
+
+    @dataclasses.dataclass
+    class Payment:
+        cents: int
+        note: str = ""
+
+        def __post_init__(self):
+            self.cents *= 100
+            self.label = str(self.cents)
+
+    with pytest.raises(tarry.SerializationError, match="cannot be given its label"):
+        across(Before, Before(cents=1), Payment)
+
+
+def test_a_member_of_a_union_never_becomes_its_sibling():
+    Rejected, Approved = model("Rejected", by=int), model("Approved", by=int)
+
+    def read_as(changed):
+        return across(Rejected | Approved, Approved(by=1), Rejected | changed)
+
+    for annotation in (int | None, Decimal):
+        assert type(read_as(Changed := model("Approved", by=annotation))) is Changed
+    with pytest.raises(tarry.TypeValidationError, match="why"):
+        read_as(model("Approved", by=int, why=str))
+    for annotation in (int, Decimal):
+        with pytest.raises(tarry.SerializationError, match="any of Rejected, Accepted"):
+            read_as(model("Accepted", by=annotation))
+
+
+def test_a_renamed_member_of_a_union_is_known_by_its_tag():
+    Cat, Dog, Hound = (
+        model(name, kind=Literal[kind], age=int)
+        for name, kind in (("Cat", "cat"), ("Dog", "dog"), ("Hound", "dog"))
+    )
+    assert across(Cat | Dog, Dog(kind="dog", age=1), Cat | Hound) == Hound(kind="dog", age=1)
+
+
+def test_a_validated_default_is_no_difference():
+    added = {"rate": (Decimal, pydantic.Field("1.5", validate_default=True))}
+    Before, After = model("Fee", cents=int), model("Fee", cents=int, **added)
+    stored = Codec(Before).encode(Before(cents=1))
+    assert comparing.same(stored, Codec(After).encode(After(cents=1)))
+    assert not comparing.same(stored, Codec(After).encode(After(cents=1, rate=2)))
+
+
+def test_a_named_tuple_keeps_its_fields_apart_when_their_order_changes():
+    Before = NamedTuple("Place", [("north", int), ("east", int)])  # noqa: UP014
+
+    class Place(NamedTuple):
+        east: int
+        north: int
+        up: int = 0
+
+    assert across(Before, Before(north=1, east=2), Place) == Place(north=1, east=2)
+
+
+@pytest.mark.parametrize("rolls_back", [False, True])
+async def test_a_payload_that_forbids_extras_may_gain_a_field(wf, worker, rolls_back):
+    fields = [{"cents": int}, {"cents": int, "note": (str, "")}][:: -1 if rolls_back else 1]
+    Taken, Sent = (model("Payment", {"extra": "forbid"}, **each) for each in fields)
+
+    @wf.workflow
+    async def take() -> int:
+        return (await Taken.wait("pay")).cents
+
+    async with worker():
+        run = await tarry.start(take)
+        await Sent(cents=2).resume("pay", wait=20)
+        assert await result(run) == 2

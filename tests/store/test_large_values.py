@@ -206,3 +206,22 @@ def test_any_bytes_come_out_of_their_envelope_as_they_went_in(data):
         _, sealed, pieces = envelope.Sealer().seal(data) or (data, data, {})
     rows = {digest: envelope.piece_row("run", digest, piece) for digest, piece in pieces.items()}
     assert envelope.opened(events.completed(sealed), rows).result == data
+
+
+@pytest.mark.parametrize("count", [16, 1500])
+async def test_a_large_member_of_a_wide_value_is_shared_too(wf, store, worker, count):
+    drawn = random.Random(count)
+    files = {f"{n}": drawn.randbytes(9000 if n % 2 else 3000) for n in range(count)}
+    files["last"] = DOCUMENT
+
+    @wf.step
+    async def measure(data: dict[str, bytes] | list[bytes] | bytes) -> int:
+        return len(data)
+
+    @wf.workflow
+    async def read(files: dict[str, bytes]) -> list[int]:
+        return [await measure(each) for each in (files, files["last"], files["1"], files)]
+
+    async with worker():
+        assert await result(await tarry.start(read, files)) == [count + 1, SIZE, 9000, count + 1]
+        assert await stored_bytes(store) < 1.05 * sum(map(len, files.values()))

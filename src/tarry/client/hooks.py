@@ -197,5 +197,8 @@ def _request(payload: BaseHook, target: str | Hook, resume_id: str | None) -> Se
     cls: type = type(payload)
     _check_class(cls)
     declared = getattr(payload, "__orig_class__", cls)
-    data = payload_codec(declared).encode(payload)
-    return sending.request(target, data, shapes.shape_of(declared), resume_id)
+    codec = payload_codec(declared)
+    data, shape = codec.encode(payload), shapes.shape_of(declared)
+    if codec.needs_type_arguments(payload):
+        shape = shapes.NEEDS_TYPE_ARGUMENTS
+    return sending.request(target, data, shape, resume_id)

@@ -9,7 +9,7 @@ from typing import Any
 from tarry.client import connection
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.messages import ResumeMessage
-from tarry.codec import comparing, decoding, fitting
+from tarry.codec import comparing, decoding, fitting, shapes
 from tarry.errors import HookDisposedError, HookNotFoundError
 from tarry.model import durations, ids, limits
 from tarry.model.clock import SECOND, to_datetime
@@ -56,7 +56,9 @@ def _new_send(
     token: str, resume_id: str, payload: bytes, made_at: int, shape: str, *, is_new: bool = False
 ) -> Send:
     digest = comparing.quick_digest(payload) if is_new else comparing.digest(payload)
-    checks = fitting.check_stored, comparing.same_payload
+    is_generic = shape == shapes.NEEDS_TYPE_ARGUMENTS
+    check_fits = fitting.check_stored_generic if is_generic else fitting.check_stored
+    checks = check_fits, comparing.same_payload
     return Send(token, resume_id, payload, digest, made_at, shape, *checks, is_new)
 
 

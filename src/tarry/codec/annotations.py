@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
@@ -14,11 +14,12 @@ import typing_extensions
 from typing_extensions import Format, get_annotations, is_typeddict
 
 T = TypeVar("T")
-# Linters move these under TYPE_CHECKING, and they can hardly mean anything else.
+# Linters move these under TYPE_CHECKING. With type arguments, they can hardly mean anything else.
 _WELL_KNOWN = {
     name: getattr(module, name) for module in (typing, collections.abc) for name in module.__all__
 }
 _QUALIFIERS = (typing.Required, typing.NotRequired, typing.Final, typing_extensions.ReadOnly)
+_UNION_DEPTH = 4  # as an alias may hold itself
 _CHECKING_PACKAGES = ("pydantic", "annotated_types")
 
 
@@ -39,7 +40,9 @@ def resolve(annotation: Any, module: dict[str, Any], scope: Mapping[str, Any]) -
         try:
             hint = typing.get_type_hints(holder, module, names, include_extras=True)["it"]
         except NameError as error:
-            if (name := error.name or "") in names or name not in _WELL_KNOWN:
+            name = error.name or ""
+            is_standard = name in _WELL_KNOWN and (name == "Any" or f"{name}[" in str(annotation))
+            if name in names or not is_standard:
                 return Annotated[Any, Unresolved(str(error))]
             names[name] = _WELL_KNOWN[name]
         except (AttributeError, TypeError, SyntaxError) as error:
@@ -77,6 +80,8 @@ def parts(annotation: Any) -> Parts:
             value = resolve(origin.__value__, module, {origin.__name__: origin})
             annotation = fill_in(value, dict(zip(origin.__type_params__, args, strict=False)))
         else:
+            if origin is typing.Self or typing_extensions.is_protocol(origin):
+                return Parts(Any, (), notes)  # neither names the value's class
             same: dict[Any, Any] = {types.UnionType: typing.Union, None: type(None), object: Any}
             is_plain = origin is None or isinstance(origin, type)
             origin = typing.Literal if origin is typing_extensions.Literal else origin
@@ -113,7 +118,7 @@ def is_field_info(value: Any) -> bool:
 
 
 def is_model(cls: Any) -> bool:
-    return hasattr(cls, "__pydantic_root_model__")
+    return hasattr(cls, "__pydantic_generic_metadata__")  # BaseModel itself has not
 
 
 def is_named_tuple(cls: Any) -> bool:
@@ -143,9 +148,8 @@ def fields_of(cls: Any) -> dict[str, Any]:
 
 def fields_by_input_key(cls: Any) -> dict[str, str | None]:
     """The keys that a class reads from a dict. One that only leads to a field has None."""
-    keys: dict[str, str | None] = {}
+    keys: dict[str, str | None] = {name: name for name in fields_of(cls)}
     for name, hint in fields_of(cls).items():
-        keys[name] = name
         for field in filter(is_field_info, parts(hint).notes):
             for alias in getattr(field.validation_alias, "choices", [field.validation_alias]):
                 if alias is not None:
@@ -186,12 +190,14 @@ def _hint(cls: Any, name: str) -> Any:
 class Survey(NamedTuple):
     classes: list[type]
     unresolved: list[str]
+    unions: list[set[Any]]  # the classes that can stand in one place
 
 
 def survey(annotation: Any) -> Survey:
     """Every class that an annotation names, directly or by way of their fields."""
     classes: dict[type, None] = {}
     unresolved: list[str] = []
+    unions: list[set[Any]] = []
     pending, seen = [annotation], set()
     for each in pending:
         if (key := id(each)) in seen:
@@ -202,6 +208,8 @@ def survey(annotation: Any) -> Survey:
         if origin is typing.Literal:
             pending += map(type, args)
             continue
+        if origin is typing.Union:
+            unions.append({*_members(each)})
         # An alias may hold itself, and gives new but equal arguments each time.
         pending += [arg for arg in args if not (get_args(arg) and arg in pending)]
         if isinstance(origin, type) and origin not in classes:
@@ -212,7 +220,16 @@ def survey(annotation: Any) -> Survey:
             ]
             if is_model(origin):
                 pending.append(_hint(origin, "__pydantic_extra__"))
-    return Survey([*classes], unresolved)
+    return Survey([*classes], unresolved, unions)
+
+
+def _members(annotation: Any, depth: int = 0) -> Iterator[Any]:
+    """What it can be at its top, and inside its containers, as in `list[A] | list[B]`."""
+    origin, args, _ = parts(annotation)
+    if isinstance(origin, type):
+        yield origin
+    for arg in args if origin is not typing.Literal and depth < _UNION_DEPTH else ():
+        yield from _members(arg, depth + 1)
 
 
 def outline(annotation: Any) -> str:

@@ -1,27 +1,24 @@
-"""Validation by pydantic, with what it would lose put back."""
+"""Validation by pydantic, for the values that are not already what their annotation asks for."""
 
 import copy
-import dataclasses
 import sys
 import types
 import typing
-from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from functools import cache, cached_property
-from itertools import islice
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import typing_extensions
 
-from tarry.codec import annotations, custom, forms, matching, wire
-from tarry.errors import SerializationError, TarryError, TypeValidationError
-from tarry.model import limits
+from tarry.codec import annotations, custom, forms, keeping, matching
+from tarry.codec.encoding import UnstorableError
+from tarry.errors import TarryError, TypeValidationError
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter
+    from pydantic_core import SchemaValidator
 
-_SEQUENCES = (list, tuple, deque)
-_SPECIAL_DICTS = (defaultdict, OrderedDict, Counter)
+_LONGEST_NAME = 120
 
 
 class Converter:
@@ -39,42 +36,79 @@ class Converter:
         return matching.test_for(self.annotation)
 
     @cached_property
-    def _typed_dicts(self) -> list[type]:
-        return [*filter(typing_extensions.is_typeddict, self.survey.classes)]
-
-    @cached_property
     def adapter(self) -> "TypeAdapter[tuple[Any]]":
         from pydantic import ConfigDict, TypeAdapter  # slow to import, and most values skip it
 
-        for cls in self._typed_dicts:
+        for cls in filter(typing_extensions.is_typeddict, self.survey.classes):
             _let_pydantic_read(cls)
         # Inside a tuple, as pydantic takes no settings for a dataclass or a model itself.
         wrapped: Any = tuple.__class_getitem__((self.annotation,))
         settings = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="utf8")
         return TypeAdapter(wrapped, config=settings)
 
+    @cached_property
+    def _validator(self) -> Any:
+        from pydantic_core import SchemaValidator
+
+        return SchemaValidator(keeping.keeping(self._schema, _with_converted_fields))
+
+    @cached_property
+    def _lossy_validator(self) -> Any:
+        from pydantic_core import SchemaValidator
+
+        return SchemaValidator(self._schema)
+
+    @property
+    def _schema(self) -> Any:
+        whole: Any = dict(self.adapter.core_schema)
+        if whole["type"] == "definitions":
+            return whole | {"schema": whole["schema"]["items_schema"][0]}
+        return whole["items_schema"][0]
+
+    @cached_property
+    def _has_clash(self) -> bool:
+        """Whether one field's alias is another's name, so that the key would fill both."""
+        return any(
+            key in annotations.fields_of(cls) and name != key
+            for cls in self.survey.classes
+            for key, name in annotations.fields_by_input_key(cls).items()
+        )
+
     def convert(self, value: Any, what: str, *, by_alias: bool = True) -> Any:
-        if self.matches([value]):
-            return value
-        return self._checking(what, lambda: self._kept(value, self._valid(value, by_alias), what))
+        return self._checking(what, value, lambda: self._converted(value, by_alias))
+
+    def _converted(self, value: Any, by_alias: bool = False) -> Any:
+        return value if self.matches([value]) else self._valid(self._validator, value, by_alias)
 
     def validate(self, value: Any, what: str, *, by_alias: bool = True) -> Any:
         """Just as pydantic gives it."""
-        return self._checking(what, lambda: self._valid(value, by_alias))
+        return self._checking(
+            what, value, lambda: self._valid(self._lossy_validator, value, by_alias)
+        )
 
     def drain(self, value: Any, what: str) -> None:
-        """Puts a list in the place of each `Iterable` that pydantic has yet to validate."""
-        self._checking(what, lambda: _drain_inside(value, set()))
+        """Puts a list in the place of each `Iterable` that a model has yet to validate."""
+        self._checking(what, value, lambda: _drain_inside(value, set()))
 
-    def _valid(self, value: Any, by_alias: bool) -> Any:
-        validate = self.adapter.validator.validate_python
-        return validate((value,), strict=False, by_name=True, by_alias=by_alias)[0]
+    def _valid(self, validator: Any, value: Any, by_alias: bool) -> Any:
+        validate = partial(validator.validate_python, value, strict=False)
+        if not (by_alias and self._has_clash):
+            return validate(by_name=True, by_alias=by_alias)
+        try:
+            return validate()
+        except ValueError as misfit:
+            try:
+                return validate(by_name=True, by_alias=False)
+            except ValueError:
+                raise misfit from None
 
-    def _checking(self, what: str, work: Callable[[], Any]) -> Any:
+    def _checking(self, what: str, value: Any, work: Callable[[], Any]) -> Any:
         try:
             return work()
         except TarryError:
             raise
+        except UnstorableError as error:
+            raise error.refusal(value, what) from None
         except Exception as error:  # a user's validator may raise anything
             raise TypeValidationError(self._misfit(what, error)) from None
 
@@ -82,96 +116,80 @@ class Converter:
         from pydantic import PydanticUserError, ValidationError
 
         annotation = self.annotation
-        name = annotation.__name__ if isinstance(annotation, type) else annotation
+        name = annotation.__name__ if isinstance(annotation, type) else str(annotation)
+        name = name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}…"
         if not isinstance(error, ValidationError):
             cause = error.message if isinstance(error, PydanticUserError) else repr(error)
             return f"{what} cannot be checked against {name}: {cause}"
         # pydantic's own text quotes the values, which must stay out of logs.
-        first = 0 if error.title == "ValidatorIterator" else 1
-        problems = [
-            ".".join([what, *map(str, problem["loc"][first:])]) + f": {problem['msg']}"
-            for problem in error.errors(include_input=False, include_url=False)[:3]
-        ]
-        return f"{what} does not fit {name} ({'; '.join(problems)})."
-
-    def _kept(self, given: Any, valid: Any, what: str) -> Any:
-        """`valid`, with whatever of `given` validation dropped and did not convert."""
-        if valid is given:
-            return _with_converted_fields(given, what) if _is_plain_dataclass(given) else given
-        if is_lazy(valid):
-            valid = _drained(valid)
-            valid = type(given)(valid) if type(given) in (*_SEQUENCES, set, frozenset) else valid
-        if isinstance(given, dict) and isinstance(valid, dict):
-            return self._kept_dict(given, valid, what)
-        are_sequences = isinstance(given, _SEQUENCES) and isinstance(valid, _SEQUENCES)
-        if not are_sequences or len(given) != len(valid):
-            return valid
-        pairs = enumerate(zip(given, valid, strict=True))
-        items = [self._kept(old, new, f"{what}.{place}") for place, (old, new) in pairs]
-        if type(valid) is deque:
-            return deque(items, (given if isinstance(given, deque) else valid).maxlen)
-        if annotations.is_named_tuple(type(valid)):
-            return valid._make(items)
-        return type(valid)(items) if type(valid) in _SEQUENCES else valid
-
-    def _kept_dict(self, given: dict[Any, Any], valid: dict[Any, Any], what: str) -> Any:
-        # Under `dict`, pydantic makes a plain one of a defaultdict.
-        keeps_kind = type(given) in _SPECIAL_DICTS and type(valid) in (dict, type(given))
-        kept = copy.copy(given if keeps_kind else valid)
-        kept.clear()
-        declared = map(annotations.fields_of, self._typed_dicts)
-        if any(valid.keys() <= each.keys() for each in declared):
-            dict.update(kept, given)  # it drops the keys that a TypedDict does not declare
-        in_order = [*given.values()] if len(given) == len(valid) else [*valid.values()]
-        for (key, item), old in zip(valid.items(), in_order, strict=True):
-            kept[key] = self._kept(given.get(key, old), item, f"{what}.{key!s:.40}")
-        return kept
+        problems = dict.fromkeys(
+            ".".join([what, *_steps(problem["loc"])]) + f": {problem['msg']}"
+            for problem in _likeliest(error.errors(include_input=False, include_url=False))
+        )
+        return f"{what} does not fit {name} ({'; '.join([*problems][:3])})."
 
 
-def _is_plain_dataclass(value: Any) -> bool:
-    cls = type(value)
-    is_checked = hasattr(cls, "__pydantic_validator__") or custom.for_class(cls)
-    return dataclasses.is_dataclass(cls) and not is_checked
+converter_for = annotations.by_class(Converter)
+
+
+def _likeliest(problems: list[Any]) -> list[Any]:
+    """A union reports every member. One whose tag is wrong is not the one that was meant."""
+    tags = [each["loc"][:-1] for each in problems if each["type"] == "literal_error"]
+    wrong = {place for place in tags if place and _is_member(place[-1])}
+    meant = [
+        each
+        for each in problems
+        if not any(each["loc"][:length] in wrong for length in range(len(each["loc"])))
+    ]
+    return sorted(meant or problems, key=lambda each: -len(each["loc"]))
+
+
+def _is_member(step: object) -> bool:
+    """pydantic names a union's member in a path, by its class or by how it is validated."""
+    return isinstance(step, str) and (step[:1].isupper() or step.startswith(keeping.MEMBER))
+
+
+def _steps(path: tuple[Any, ...]) -> list[str]:
+    return [step for step in map(str, path) if not step.startswith(keeping.MEMBER)]
 
 
 @annotations.by_class
-def _field_converters(cls: type) -> dict[str, Converter]:
-    return {name: Converter(hint) for name, hint in annotations.fields_of(cls).items()}
+def _fields_validator(cls: Any) -> "SchemaValidator":
+    from pydantic_core import SchemaValidator, core_schema
+
+    def checking(hint: Any) -> Any:
+        convert = Converter(hint)._converted
+        return core_schema.typed_dict_field(core_schema.no_info_plain_validator_function(convert))
+
+    fields = {name: checking(hint) for name, hint in annotations.fields_of(cls).items()}
+    return SchemaValidator(core_schema.typed_dict_schema(fields, total=False))
 
 
-def _with_converted_fields(instance: Any, what: str) -> Any:
+def _with_converted_fields(instance: Any) -> Any:
     """Nothing has checked a dataclass's fields. One may change its type here, but not its value."""
-    kept = instance
-    for name, converter in _field_converters(type(instance)).items():
-        old = getattr(instance, name)
-        if old is None and instance.__dataclass_fields__[name].default is None:
+    cls, kept = type(instance), instance
+    if custom.for_class(cls):
+        return instance
+    declared = cls.__dataclass_fields__
+    given = {name: getattr(instance, name) for name in annotations.fields_of(cls)}
+    # A default need not be of the field's type, unless its own type cannot be stored.
+    given = {
+        name: each
+        for name, each in given.items()
+        if forms.form_of(type(each)) or not forms.equal(each, declared[name].default)
+    }
+    for name, new in _fields_validator(cls).validate_python(given).items():
+        if new is given[name]:
             continue
-        new = converter.convert(old, f"{what}.{name}", by_alias=False)
-        if new is old:
-            continue
-        if new != old:
-            raise SerializationError(
-                f"{what}.{name} would come back changed: it is not of the type that "
-                f"{type(instance).__name__} declares, or a validator alters it."
+        if new != given[name]:
+            raise UnstorableError(
+                instance,
+                f"would come back changed: its field {name} is not of the type that "
+                f"{cls.__name__} declares, or a validator alters it",
             )
         kept = copy.copy(instance) if kept is instance else kept
         object.__setattr__(kept, name, new)
     return kept
-
-
-def _is_instance(value: Any) -> bool:
-    return annotations.is_model(type(value)) or dataclasses.is_dataclass(type(value))
-
-
-def is_lazy(value: Any) -> bool:
-    return type(value).__name__ == "ValidatorIterator"
-
-
-def _drained(lazy: Any) -> list[Any]:
-    items = [*islice(lazy, limits.VALUE_BYTES + 1)]
-    if len(items) > limits.VALUE_BYTES:
-        raise wire.too_large(len(items))
-    return items
 
 
 def _drain_inside(value: Any, seen: set[int]) -> None:
@@ -181,26 +199,9 @@ def _drain_inside(value: Any, seen: set[int]) -> None:
     holder = getattr(value, "__dict__", None) if forms.form_of(type(value)) else value
     if isinstance(holder, dict | list | tuple):
         for place, item in [*(holder.items() if isinstance(holder, dict) else enumerate(holder))]:
-            if is_lazy(item) and not isinstance(holder, tuple):
-                item = holder[place] = _drained(item)
+            if keeping.is_lazy(item) and not isinstance(holder, tuple):
+                item = holder[place] = keeping.drained(item)
             _drain_inside(item, seen)
-
-
-def mark_unset(bare: Any, valid: Any, unset: dict[int, list[str]]) -> None:
-    """Validation takes every field that it is given to have been set."""
-    if annotations.is_model(type(valid)) and valid.__pydantic_root_model__:
-        return mark_unset(bare, valid.root, unset)
-    if isinstance(bare, dict) and _is_instance(valid):
-        if annotations.is_model(type(valid)):
-            valid.__pydantic_fields_set__.difference_update(unset.get(id(bare), ()))
-        for name in bare.keys() & annotations.fields_of(type(valid)).keys():
-            mark_unset(bare[name], getattr(valid, name, None), unset)
-    elif isinstance(bare, dict) and isinstance(valid, dict):
-        for (key, item), in_place in zip(bare.items(), valid.values(), strict=False):
-            mark_unset(item, valid.get(key, in_place), unset)
-    elif isinstance(bare, _SEQUENCES) and isinstance(valid, _SEQUENCES):
-        for pair in zip(bare, valid, strict=False):
-            mark_unset(*pair, unset)
 
 
 @cache

@@ -3,9 +3,8 @@
 import dataclasses
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
@@ -55,6 +54,8 @@ class Reader:
         items = msgpack.decode(data, ext_hook=self._extension)
         if code == wire.PLAIN:
             return items
+        if code == wire.VEILED:
+            return self._veiled(items)
         if code <= wire.COLLECTION:
             return self._container(code, items)
         first, second = items
@@ -102,6 +103,9 @@ class Reader:
 
     def _twofold(self, as_input: bytes, itself: bytes) -> Any:
         return self.read(as_input)
+
+    def _veiled(self, value: Any) -> Any:
+        return value
 
     def _row(self, data: memoryview) -> Any:
         packed, *values = msgpack.decode(data, ext_hook=self._extension)
@@ -156,6 +160,14 @@ class _Key(dict[Any, Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
 
 
+class BareRow(NamedTuple):
+    """What the contents of a model or dataclass leave unsaid."""
+
+    row: dict[str, Any]  # held, so that its id stays its own
+    unset: Sequence[str]
+    defaulted: Sequence[str]
+
+
 class Restorer(Reader):
     """Gives each record its class, if the roster has one that takes it as it is.
 
@@ -167,7 +179,7 @@ class Restorer(Reader):
 
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
-        self.unset: list[tuple[dict[str, Any], list[str]]] = []  # bare rows, and their unset fields
+        self.bare_rows: dict[int, BareRow] = {}  # by the id of each
 
     def _row(self, data: memoryview) -> Any:
         bare = self.bare
@@ -177,31 +189,34 @@ class Restorer(Reader):
             self.has_filled_in |= heading.fields != form.fields
             try:
                 return form.from_row(heading, values)
+            except SerializationError:
+                raise
             except Exception:  # such as a member that an enum has lost; validation will say so
                 pass
-        return self._bare(heading, wire.as_table(heading, values))[0]
+        return self._bare(heading, wire.as_table(heading, values), bare)[0]
 
     def _records(self, data: memoryview) -> list[Any]:
         bare = self.bare
         heading, form, table = self._table(data)
         if form is not None and self.bare == bare:
             self.has_filled_in |= heading.fields != form.fields
-            with suppress(Exception):
+            try:
                 return form.put_together(heading, table)
-        return self._bare(heading, table)
+            except SerializationError:
+                raise
+            except Exception:
+                pass
+        return self._bare(heading, table, bare)
 
-    def _bare(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
+    def _bare(self, heading: wire.Heading, table: wire.Table, bare_before: int) -> list[Any]:
         self.bare += 1
         rows = self._contents(heading, table)
-        if table.variants and heading.style == wire.FIELDS:
-            unset = [[name for name in each if name in heading.fields] for each in table.variants]
-            self.unset += zip(rows, map(unset.__getitem__, table.rows), strict=True)
+        if heading.style == wire.FIELDS:
+            variants = table.variants or [[]]
+            unset = [[name for name in each if name in heading.fields] for each in variants]
+            for row, place in zip(rows, table.rows, strict=True):
+                self.bare_rows[id(row)] = BareRow(row, unset[place], table.defaulted)
         return rows
-
-    def drop_unset(self) -> bool:
-        """Takes the unset fields out of the bare rows, and says whether there were any."""
-        dropped = [row.pop(name) for row, names in self.unset for name in names]
-        return bool(dropped)
 
     def _twofold(self, as_input: bytes, itself: bytes) -> Any:
         bare = self.bare
@@ -212,6 +227,14 @@ class Restorer(Reader):
         if kind is dict:
             return {_Key(key) if type(key) is dict else key: item for key, item in items}
         return items
+
+
+class _WithoutDefaults(Reader):
+    def _custom(self, class_id: str, data: Any) -> Any:
+        return Unrestored(class_id, data)
+
+    def _noted(self, row: dict[str, Any], defaulted: Sequence[str]) -> dict[str, Any]:
+        return {name: each for name, each in row.items() if name not in defaulted}
 
 
 class _Lenient(Reader):
@@ -226,6 +249,12 @@ class _Classless(Reader):
 
 
 class _Display(_Classless):
+    def _twofold(self, as_input: bytes, itself: bytes) -> Any:
+        return self.read(itself)  # a serializer may have revealed a secret in the other
+
+    def _veiled(self, value: Any) -> Any:
+        return MASK
+
     def _contents(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
         if heading.style == wire.SECRET:
             return [MASK] * len(table.rows)
@@ -252,4 +281,5 @@ decode = _reusable(Reader())
 # For what must not fail after its commit, merely because this process lacks a class.
 decode_leniently = _Lenient().read
 decode_without_classes = _Classless().read
+decode_without_defaults = _WithoutDefaults().read
 decode_for_display = _Display().read

@@ -216,11 +216,19 @@ class Encoder:
             variant = frozenset(chain(*table.variants))
             row = (variant, (*table.defaulted,)), [column[0] for column in table.columns]
         if form.cls not in self._roster.names:
-            self.strangers.append(value)
+            form = self._stand_in(form, value)
         marks, values = row
         if not self._native.issuperset(map(type, values)):
             values = self._each(values, depth)
         return Ext(wire.ROW, pack([self._roster.heading_of(form, marks), *values]))
+
+    def _stand_in(self, form: Form, value: Any) -> Form:
+        """For a class that is not on the roster. To pydantic, a `Page[int]` is a `Page`."""
+        origin = getattr(form.cls, "__pydantic_generic_metadata__", {}).get("origin")
+        if origin in self._roster.names:
+            return form_of(origin) or form
+        self.strangers.append(value)
+        return form
 
     def _taken_apart(self, form: Form, rows: list[Any], depth: int) -> wire.Table:
         try:
@@ -233,7 +241,7 @@ class Encoder:
 
     def _packed(self, form: Form, rows: list[Any], table: wire.Table, depth: int) -> bytes:
         if form.cls not in self._roster.names:
-            self.strangers.append(rows[0])
+            form = self._stand_in(form, rows[0])
         table.heading = self._roster.heading_of(form)
         table.columns = [self._many(column, depth) for column in table.columns]
         if table.extras:
@@ -292,11 +300,10 @@ def _checked_text(text: str, part: Any = None) -> str:
 
 
 def _why_not(value: Any) -> str:
-    name = type(value).__qualname__
     if isinstance(value, Iterator):
-        return f"is an iterator ({name}), which cannot be stored. Pass a list"
+        return "is an iterator, which cannot be stored. Pass a list"
     return (
-        f"is of type {name}, which cannot be stored. "
+        f"is of type {type(value).__qualname__}, which cannot be stored. "
         "Convert it, or teach tarry the class with register_serializable()"
     )
 

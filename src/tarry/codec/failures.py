@@ -1,16 +1,20 @@
 """Exceptions as data. One comes back as its own class if that is imported, without running it."""
 
-import dataclasses
+import sys
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
+from itertools import starmap
 from types import MemberDescriptorType
 from typing import Any
 
 from msgspec import convert, to_builtins
 
-from tarry.codec import annotations, custom
-from tarry.codec.typed import ANY, Codec, codec_for
+from tarry.codec import annotations, custom, decoding, encoding
+from tarry.codec.adapting import Adapter
+from tarry.codec.forms import form_of
+from tarry.codec.roster import Roster
 from tarry.errors import (
     ArgumentError,
     RemoteError,
@@ -26,6 +30,8 @@ _GROUP_MEMBERS = 32
 _set = object.__setattr__  # as an exception may be frozen
 _NOTE = "Original traceback:\n"
 _RENAMED = {("tarry.codec.signature", "_BadCall"): ArgumentError}  # since format 1
+_CLASSES = "__classes__"  # among the attributes: where those of their values are defined
+keeps_classes = ContextVar("tarry.keeps_classes", default=True)  # format 1 did not
 _inside_an_error = ContextVar("tarry.inside_an_error", default=False)
 
 
@@ -34,10 +40,14 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
     failure = Failure(kind.__module__, kind.__qualname__, _text(_message(error)), "")
     if depth == 0:
         failure.traceback = _text("".join(traceback.format_exception(error)))
-    failure.args = _storable(error.args, ANY)
+    classes: dict[type, None] = {}
+    failure.args = _storable(error.args, kind, classes)
     for name, value in (_slots(error) | vars(error)).items():
-        if not name.startswith("__") and (data := _storable(value, _codec_of(kind, name))):
+        if not name.startswith("__") and (data := _storable(value, kind, classes)):
             failure.attributes[name] = data
+    if classes:
+        homes = [[each.__module__, each.__qualname__] for each in classes]
+        failure.attributes[_CLASSES] = encoding.encode(homes)
     if depth < _CHAIN_DEPTH:
         if error.__cause__ is not None:
             failure.cause = capture(error.__cause__, depth + 1)
@@ -59,11 +69,30 @@ def restore(failure: Failure) -> BaseException:
     return error
 
 
-def _codec_of(kind: type, attribute: str) -> Codec:
-    """An exception that is a dataclass says what its attributes are."""
-    hint = annotations.fields_of(kind).get(attribute) if dataclasses.is_dataclass(kind) else None
-    codec = codec_for(hint)
-    return codec if codec.roster.has_classes and not codec.roster.has_secret else ANY
+def _roster(kind: type, classes: Iterable[type]) -> Roster:
+    """With the classes that the exception's own annotations name, which may be local ones."""
+    named = [*filter(form_of, annotations.survey(kind).classes[1:]), *classes]
+    return Roster(dict.fromkeys(named)) if named else encoding.NO_CLASSES
+
+
+def _class_at(module: str, name: str) -> type | None:
+    """Looks in the modules that are imported, as stored data never chooses an import."""
+    homes = [module, *(each for each in [*sys.modules] if _has_moved(each, module))]
+    for home in homes:
+        found: Any = sys.modules.get(home)
+        for step in name.split("."):
+            found = getattr(found, "__dict__", {}).get(step)
+        if isinstance(found, type) and form_of(found):
+            return found
+    return None
+
+
+def _read(data: bytes, roster: Roster) -> Any:
+    adapter = Adapter(roster, "an exception", by_alias=False)
+    value = adapter.read(data)
+    if adapter.bare:
+        raise SerializationError("A class in the exception is not imported.")
+    return value
 
 
 def _slots(error: BaseException) -> dict[str, Any]:
@@ -90,15 +119,27 @@ def _text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _storable(value: Any, codec: Codec) -> bytes | None:
+def _storable(value: Any, kind: type, classes: dict[type, None]) -> bytes | None:
+    """Notes the classes in the value that a reader must look up."""
     entered = _inside_an_error.set(True)
     try:
-        data = codec.encode(value)
+        data = (finder := encoding.Encoder(encoding.NO_CLASSES)).encode(value)
+        if found := dict.fromkeys(map(type, finder.strangers)):
+            roster = _roster(kind, (c for c in found if _class_at(c.__module__, c.__qualname__)))
+            if (
+                not (keeps_classes.get() and found.keys() <= roster.names.keys())
+                or Roster(found).has_secret
+            ):
+                return None
+            _read(data, roster)
     except Exception:
         return None
     finally:
         _inside_an_error.reset(entered)
-    return None if len(data) > _TEXT_CHARACTERS else data
+    if len(data) > _TEXT_CHARACTERS:
+        return None
+    classes |= found
+    return data
 
 
 def _as_value(error: BaseException) -> Any:
@@ -146,20 +187,25 @@ def _rebuild(failure: Failure) -> BaseException | None:
     if kind is None:
         return None
     try:
+        attributes = dict(failure.attributes)
+        homes = decoding.decode(attributes.pop(_CLASSES)) if _CLASSES in attributes else []
+        roster = _roster(kind, filter(None, starmap(_class_at, homes)))
         if issubclass(kind, BaseExceptionGroup):
             members = [restore(member) for member in failure.members]
             args: tuple[Any, ...] = (failure.message, members)
         else:
-            args = (failure.message,) if failure.args is None else ANY.decode(failure.args)
+            args = (failure.message,)
+            with suppress(TarryError):
+                args = args if failure.args is None else _read(failure.args, roster)
         # The nearest built-in class sets fields such as errno; the class's own code does not run.
         native: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
         if issubclass(kind, BaseExceptionGroup):
             native = BaseExceptionGroup
         error: BaseException = native.__new__(kind, *args)
         native.__init__(error, *args)
-        for name, data in failure.attributes.items():
+        for name, data in attributes.items():
             with suppress(TarryError, AttributeError):
-                _set(error, name, _codec_of(kind, name).decode(data))
+                _set(error, name, _read(data, roster))
         str(error)
     except Exception:  # the class needs state that could not be stored
         return None

@@ -49,7 +49,24 @@ def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in
 
 
 def check_stored(payload: bytes, schema_text: str) -> None:
-    check(decoding.decode_without_classes(payload), json.loads(schema_text), typed_in=False)
+    schema = json.loads(schema_text)
+    try:
+        check(decoding.decode_without_classes(payload), schema, typed_in=False)
+    except TypeValidationError as misfit:
+        try:  # the sender's class may have gained a field, and a default need not be valid
+            check(decoding.decode_without_defaults(payload), schema, typed_in=False)
+        except TypeValidationError:
+            raise misfit from None
+
+
+def check_stored_generic(payload: bytes, schema_text: str) -> None:
+    if (schema := json.loads(schema_text)).get(shapes.OPEN):
+        title = schema.get("title")
+        raise TypeValidationError(
+            f"The hook takes the generic {title} with no type arguments, so the payload would "
+            f"lose the classes in it. Wait for it as {title}[YourClass].wait()."
+        )
+    check_stored(payload, schema_text)
 
 
 class _Checker(NamedTuple):

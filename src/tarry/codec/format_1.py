@@ -8,13 +8,18 @@ import enum
 from collections import deque
 from typing import Any
 
-from tarry.codec import annotations, custom, decoding, encoding
+from tarry.codec import annotations, custom, decoding, encoding, failures
 from tarry.codec.typed import Codec
 
 
 def encode(codec: Codec, value: Any, what: str) -> bytes:
-    contents = decoding.decode(encoding.encode(_bare(value), what))
-    return encoding.encode(_bare(codec.converter.validate(contents, what, by_alias=False)), what)
+    entered = failures.keeps_classes.set(False)
+    try:
+        contents = decoding.decode(encoding.encode(_bare(value), what))
+        valid = codec.converter.validate(contents, what, by_alias=False)
+        return encoding.encode(_bare(valid), what)
+    finally:
+        failures.keeps_classes.reset(entered)
 
 
 def _bare(value: Any) -> Any:

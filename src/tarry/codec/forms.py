@@ -4,18 +4,24 @@ An instance is put together from its state, and not by calling its class. So no 
 `__post_init__` acts on it twice, and what `==` overlooks is kept along with the rest.
 """
 
+import builtins
 import copy
 import dataclasses
 import enum
+import pickle
 import types
 import zlib
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from datetime import date, timedelta
 from functools import cached_property, partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
+from msgspec.structs import replace
+
 from tarry.codec import annotations, wire
+from tarry.errors import SerializationError
 
 NO_DEFAULT: Any = object()
 # Of one instance: its variant and its defaulted fields, as in a `wire.Table`.
@@ -146,6 +152,32 @@ class _Subclass(_Stateful):
         return rows
 
 
+class _NamedTuple(_Subclass):
+    """Stored as a tuple. Its heading has the names, for when their order has changed."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls, tuple)
+        self.fields = cls._fields
+
+    def types(self, fields: Sequence[str]) -> int:
+        hints = annotations.fields_of(self.cls)
+        return checksum(annotations.outline(hints[name]) for name in fields)
+
+    def can_add(self, field: str) -> bool:
+        return field in getattr(self.cls, "_field_defaults", ())
+
+    def put_together(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
+        if heading.fields != self.fields:
+            defaults = self.cls._field_defaults
+            named = (
+                defaults | dict(zip(heading.fields, row, strict=True)) for row in table.columns[0]
+            )
+            table = replace(
+                table, columns=[[[each[name] for name in self.fields] for each in named]]
+            )
+        return super().put_together(heading, table)
+
+
 class _Dataclass(_Stateful):
     style = wire.FIELDS
 
@@ -208,7 +240,7 @@ class _Dataclass(_Stateful):
         defaulted: tuple[str, ...] = ()
         for place, default in self.constants:
             value = values[place]
-            if value is default or (type(value) is type(default) and equal(value, default)):
+            if value is default or (value is not None and _alike(value, default)):
                 defaulted += (self.fields[place],)
         were_set = getattr(instance, "__pydantic_fields_set__", self._names)
         return (self._names ^ were_set, defaulted), values
@@ -221,7 +253,7 @@ class _Dataclass(_Stateful):
     def _note_defaults(self, table: wire.Table) -> None:
         for place, default in self.constants:
             column = table.columns[place]
-            if all(each is default or equal(each, default) for each in column):
+            if all(each is default or _alike(each, default) for each in column):
                 table.defaulted.append(self.fields[place])
 
     def put_together(self, heading: wire.Heading, table: wire.Table) -> list[Any]:
@@ -231,6 +263,9 @@ class _Dataclass(_Stateful):
         if heading.fields != self.fields or heading.setup != self.setup or table.remade:
             # The class has changed, or some state was not stored. It fills in what is missing.
             made = [self._made_by_class(state) if self.setup else None for state in states]
+            if self.setup and (heading.fields != self.fields or heading.setup != self.setup):
+                for state, instance in zip(states, made, strict=True):
+                    self._check_derived(state, instance)
             states = [*map(self._completed, states, made)]
             added = self._names.difference(heading.fields)
             variants = [[*added.symmetric_difference(each)] for each in variants]
@@ -256,6 +291,25 @@ class _Dataclass(_Stateful):
                 completed[name] = copy.deepcopy(default) if factory is None else factory()
         return completed
 
+    def _check_derived(self, state: dict[str, Any], made: Any) -> None:
+        """What the class adds must not rest on a field that its code has now altered twice."""
+        altered = {name: getattr(made, name) for name in state}
+        if all(_same_state(altered[name], state[name]) for name in state):
+            return
+        again = self._made_by_class(altered)
+        first, second = (
+            {name: getattr(each, name) for name in self.fields if name not in state}
+            | self._hidden(each)
+            for each in (made, again)
+        )
+        for name, value in first.items():
+            is_random = name in self.fields and self._default(name)[1] is not None
+            if not (is_random or _same_state(value, second.get(name))):
+                raise SerializationError(
+                    f"A stored {self.cls.__name__} cannot be given its {name}: the class "
+                    "makes that from a field which it alters each time."
+                )
+
     def _made_by_class(self, state: dict[str, Any]) -> Any:
         declared = self.cls.__dataclass_fields__
         given = {name: each for name, each in state.items() if declared[name].init}
@@ -264,7 +318,9 @@ class _Dataclass(_Stateful):
     def makes_anew(self, row: Any, name: str) -> bool:
         try:
             made = self._made_by_class({field: getattr(row, field) for field in self.fields})
-            return bool(self.setup) and equal(self._hidden(made)[name], self._hidden(row)[name])
+            return bool(self.setup) and _same_state(
+                self._hidden(made)[name], self._hidden(row)[name]
+            )
         except Exception:
             return False
 
@@ -278,7 +334,7 @@ class _Model(_Dataclass):
         self._has_private = bool(cls.__private_attributes__)
         self._allows_extras = cls.model_config.get("extra") == "allow"
         # A root model shadows these slots.
-        slots = vars(next(base for base in cls.__mro__[::-1] if annotations.is_model(base)))
+        slots = next(vars(base) for base in cls.__mro__[::-1] if base.__name__ == "BaseModel")
         self._setters = [
             slots[f"__pydantic_{name}__"].__set__ for name in ("fields_set", "extra", "private")
         ]
@@ -294,9 +350,26 @@ class _Model(_Dataclass):
         return _default_in(self.cls.__pydantic_fields__[name])
 
     def can_add(self, field: str) -> bool:
-        validated = self.cls.__pydantic_fields__[field].validate_default
-        validated = validated or self.cls.model_config.get("validate_default")
-        return super().can_add(field) and not validated
+        return super().can_add(field) and field not in self._with_validated_default
+
+    @cached_property
+    def _with_validated_default(self) -> list[str]:
+        all_are = self.cls.model_config.get("validate_default")
+        fields = self.cls.__pydantic_fields__
+        return [name for name in fields if all_are or fields[name].validate_default]
+
+    def _note_defaults(self, table: wire.Table) -> None:
+        super()._note_defaults(table)
+        for place, _ in self.constants:
+            name = self.fields[place]
+            # Such a field is still what validation made of its default, if it cannot change.
+            if (
+                name in self._with_validated_default
+                and name not in table.defaulted
+                and all(name in each for each in table.variants or [[]])
+                and all(isinstance(each, Hashable) for each in table.columns[place])
+            ):
+                table.defaulted.append(name)
 
     def _is_hidden(self, name: str) -> bool:
         return name not in self.fields and super()._is_hidden(name)
@@ -341,7 +414,7 @@ class _Model(_Dataclass):
         return rows
 
     def as_row(self, instance: Any) -> tuple[Marks, list[Any]] | None:
-        has_more = instance.__pydantic_extra__ or self._has_private
+        has_more = instance.__pydantic_extra__ or self._has_private or self._with_validated_default
         return None if has_more else _Dataclass.as_row(self, instance)
 
     def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
@@ -384,11 +457,40 @@ def _is_constant(factory: Any) -> bool:
     """Whether a factory gives equal values each time, and calling it disturbs nothing."""
     if isinstance(factory, types.FunctionType):
         code = factory.__code__
-        return not (code.co_names or code.co_freevars or code.co_argcount)
+        known = vars(builtins) | factory.__globals__
+        used = [known[name] for name in code.co_names if name in known]
+        members = {
+            name for each in used if isinstance(each, enum.EnumType) for name in each.__members__
+        }
+        return (
+            not (code.co_freevars or code.co_argcount)
+            and all(name in known or name in members for name in code.co_names)
+            and all(isinstance(each, type) and _makes_constants(each) for each in used)
+        )
     form = form_of(factory) if isinstance(factory, type) else None
     if isinstance(form, _Dataclass):
         return not form.setup and len(form.constants) == len(form.fields)
     return factory is not None and factory in wire.FACTORIES.values()
+
+
+def _makes_constants(cls: type) -> bool:
+    return cls in (date, timedelta) or issubclass(cls, enum.Enum) or _is_constant(cls)
+
+
+def _alike(value: Any, default: Any) -> bool:
+    """A default may have been converted to its field's type, as 0 to a Decimal."""
+    try:
+        return (value == default) is True and isinstance(value, bool) == isinstance(default, bool)
+    except Exception:
+        return False
+
+
+def _same_state(one: Any, other: Any) -> bool:
+    """For objects whose `==` does not tell. What is pickled here is never read."""
+    try:
+        return equal(one, other) or pickle.dumps(one) == pickle.dumps(other)
+    except Exception:
+        return False
 
 
 def equal(one: Any, other: Any) -> bool:
@@ -422,6 +524,8 @@ def form_of(cls: Any) -> Form | None:
             return _Model(cls)
         if dataclasses.is_dataclass(cls):
             return _Dataclass(cls)
+        if annotations.is_named_tuple(cls):
+            return _NamedTuple(cls)
         base = next((each for each in _PLAIN_BASES if issubclass(cls, each)), cls)
         if cls in (base, bool, *wire.COLLECTIONS) or issubclass(
             cls, defaultdict | OrderedDict | deque

@@ -5,6 +5,7 @@ pydantic must be asked.
 """
 
 import dataclasses
+import enum
 import typing
 from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -69,8 +70,13 @@ class _Exactly:
         return countOf(map(type, values), self.kind) == len(values)
 
 
-def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
-    """A class that validates itself is trusted to have done so, unless `doubts_classes`."""
+class Doubt(enum.Enum):
+    TYPES = enum.auto()  # only: the values have passed their validators once
+    UNCHECKED = enum.auto()  # all but instances of a class that validates itself
+    ALL = enum.auto()
+
+
+def test_for(annotation: Any, doubt: Doubt = Doubt.UNCHECKED) -> Test:
     origin, args, _ = parts = annotations.parts(annotation)
 
     def inner(annotation: Any) -> Test:
@@ -81,12 +87,12 @@ def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
 
         def test(values: list[Any]) -> bool:
             if not made:
-                made.append(test_for(annotation, doubts_classes=doubts_classes))
+                made.append(test_for(annotation, doubt))
             return not values or made[0](values)
 
         return test
 
-    if parts.is_constrained:
+    if parts.is_constrained and doubt is not Doubt.TYPES:
         if origin not in (*_LEAVES[1:], list) or any(map(annotations.runs_code, parts.notes)):
             return _unsure
         return _within_bounds(annotation, inner(origin[args] if args else origin))
@@ -105,12 +111,14 @@ def test_for(annotation: Any, *, doubts_classes: bool = False) -> Test:
         return _positions([*map(inner, args)])
     if origin in _COLLECTIONS:
         return _collection(_COLLECTIONS[origin], inner(args[0] if args else Any))
+    if doubt is Doubt.TYPES and not (args or is_typeddict(origin)):
+        return _Exactly(PosixPath if origin is Path else origin)
     variables = dict(zip(getattr(origin, "__parameters__", ()), args, strict=False))
     fields = {
         name: inner(annotations.fill_in(hint, variables))
         for name, hint in annotations.fields_of(origin).items()
     }
-    return _instances(origin, fields, doubts_classes)
+    return _instances(origin, fields, doubt is Doubt.ALL)
 
 
 def _within_bounds(annotation: Any, are_exact: Test) -> Test:

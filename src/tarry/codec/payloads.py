@@ -5,8 +5,6 @@ from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
-from msgspec.msgpack import Ext
-
 from tarry.codec import comparing, decoding, encoding, forms, matching, wire
 from tarry.codec.decoding import Restorer
 from tarry.codec.typed import codec_for
@@ -19,8 +17,8 @@ class PayloadCodec:
     def __init__(self, payload_type: Any) -> None:
         self._codec = codec_for(payload_type)
         self._name: str = payload_type.__name__
-        self._is_valid = matching.test_for(payload_type, doubts_classes=True)
-        # An instance of a generic class does not say what its type arguments are.
+        self._is_valid = matching.test_for(payload_type, matching.Doubt.ALL)
+        # An instance of a generic class need not say what its type arguments are.
         self._is_open = bool(getattr(payload_type, "__parameters__", ()))
 
     @cached_property
@@ -30,8 +28,6 @@ class PayloadCodec:
     def encode(self, payload: Any) -> bytes:
         """Refuses what the payload's own class would not take back as it is."""
         codec = self._codec
-        if self._is_open:
-            return encoding.encode(codec.converter.convert(payload, self._name), self._name)
         encoder = encoding.Encoder(codec.roster)
         try:
             data = encoder.encode(payload)
@@ -39,6 +35,8 @@ class PayloadCodec:
                 return data
         except encoding.UnstorableError:
             pass  # conversion may mend that, or else says why not
+        if self._is_open and encoder.strangers:  # the hook's type arguments may name them
+            return encoding.encode(codec.converter.convert(payload, self._name), self._name)
         data = codec.encode(payload, self._name)
         misfit: TarryError | None = None
         for form in self._forms(payload, data):
@@ -52,22 +50,35 @@ class PayloadCodec:
             "is not one that __init__ takes, or has a validator that alters it each time it runs."
         )
 
+    def needs_type_arguments(self, payload: Any) -> bool:
+        """Whether it holds a class that only those can bring back."""
+        return self._is_open and bool(self._codec.store(payload, self._name)[1].strangers)
+
     def _forms(self, payload: Any, data: bytes) -> Iterator[bytes]:
         yield data
         # A field such as Base64Bytes holds one thing, and takes another as its input.
         with suppress(Exception):
             adapter = self._codec.converter.adapter
             (dumped,) = adapter.dump_python((payload,), round_trip=True, warnings=False)
-            yield wire.pack(Ext(wire.TWOFOLD, wire.pack([encoding.encode(dumped), data])))
+            yield wire.wrap(wire.TWOFOLD, wire.pack([encoding.encode(dumped), data]))
 
     def _validated(
         self, data: bytes, expected: bytes, what: str, *, by_alias: bool
     ) -> bytes | None:
         """What the class makes of the contents, unless that is what was expected."""
-        codec = self._codec
-        made = codec.store(codec.validate_contents(data, what, by_alias=by_alias), what)[0]
-        read = decoding.decode_without_classes
-        return None if comparing.same(made, expected) or read(made) == read(expected) else made
+        codec, read = self._codec, decoding.decode_without_classes
+
+        def make(*, drops_defaults: bool) -> bytes | None:
+            value = codec.validate_contents(
+                data, what, by_alias=by_alias, drops_defaults=drops_defaults
+            )
+            made = codec.store(value, what)[0]
+            return None if comparing.same(made, expected) or read(made) == read(expected) else made
+
+        made = make(drops_defaults=False)
+        with suppress(TypeValidationError):  # a class does not validate its own defaults
+            return made and make(drops_defaults=True) and made
+        return made
 
     def admit(self, data: bytes) -> tuple[Any, bytes | None]:
         """A new payload's value, and its stored form if the bytes sent do not give it for good."""
@@ -81,7 +92,7 @@ class PayloadCodec:
             expected = codec.store(restored, _WHAT)[0] if is_own else data
             made = self._validated(data, expected, _WHAT, by_alias=not is_own)
         except SerializationError:  # its validators make what cannot be stored; they run again
-            return self.read(data), None
+            return codec.validate_contents(data, _WHAT, by_alias=not is_own), None
         if made is not None:
             return self.read(made), made
         value = restored if is_own else self.read(data)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec import msgpack
 
@@ -13,8 +14,10 @@ _REMEMBERED_HEADINGS = 1024
 
 
 class Roster:
-    def __init__(self, classes: Iterable[type] = ()) -> None:
+    def __init__(self, classes: Iterable[type] = (), unions: Iterable[set[Any]] = ()) -> None:
         listed = list(classes)
+        records = {cls for cls in listed if (form := form_of(cls)) and form.style == wire.FIELDS}
+        self._unions = [each & records for each in unions if len(each & records) > 1]
         namesakes = Counter(cls.__name__ for cls in listed)
         self.names: dict[type, str] = {}
         taken: set[str] = set()
@@ -25,7 +28,7 @@ class Roster:
                 name += "'"
             taken.add(name)
             self.names[cls] = name
-        self.has_classes = bool(listed)
+        self.has_classes, self.has_rivals = bool(listed), bool(self._unions)
         self.has_secret = any(form and form.style == wire.SECRET for form in map(form_of, listed))
         self._written: dict[tuple[Form, Marks], bytes] = {}
         self._read: dict[bytes, tuple[wire.Heading, Form | None]] = {}
@@ -53,13 +56,29 @@ class Roster:
         return found
 
     def _form_for(self, heading: wire.Heading) -> Form | None:
+        forms = self.named(heading) or [
+            form for form in self.lookalikes(heading) if not self.rivals_of(form.cls)
+        ]
+        forms = [form for form in forms if _takes(form, heading)]
+        return forms[0] if len(forms) == 1 else None
+
+    def named(self, heading: wire.Heading) -> list[Form]:
         named = [cls for cls, name in self.names.items() if name == heading.name]
         short = heading.name.rstrip("'").rpartition(".")[2]
         named = named or [cls for cls in self.names if cls.__name__ == short]
-        # A class that was renamed is known by its fields, if it has any and no other has the same.
-        candidates = named or (self.names if heading.style == wire.FIELDS else ())
-        forms = [form for form in map(form_of, candidates) if form and _takes(form, heading)]
-        return forms[0] if len(forms) == 1 else None
+        return [*filter(None, map(form_of, named))]
+
+    def lookalikes(self, heading: wire.Heading) -> list[Form]:
+        """A class that was renamed is known by its fields."""
+        return [
+            form
+            for form in filter(None, map(form_of, self.names))
+            if form.style == heading.style == wire.FIELDS and {*heading.fields} <= {*form.fields}
+        ]
+
+    def rivals_of(self, cls: type) -> set[type]:
+        """The other classes that may stand in its place, so that only a name tells them apart."""
+        return {other for union in self._unions if cls in union for other in union} - {cls}
 
 
 def _takes(form: Form, heading: wire.Heading) -> bool:

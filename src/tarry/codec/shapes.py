@@ -9,6 +9,8 @@ from tarry.codec.typed import codec_for
 from tarry.model.ids import short_hash
 
 OPAQUE = "x-custom-validation"
+OPEN = "x-generic"  # of a class without its type arguments
+NEEDS_TYPE_ARGUMENTS = "?"  # stands for the shape of a payload that no such class can take
 ALIASES = "x-aliases"  # of a property
 # Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.
 _LENIENT_KINDS = {"function-before", "function-wrap", "function-plain", "complex"}
@@ -29,6 +31,8 @@ def shape_of(payload_type: Any) -> str:
         schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
         if _is_lenient(adapter.core_schema):
             schema[OPAQUE] = True
+    if getattr(payload_type, "__parameters__", ()):
+        schema[OPEN] = True
     text = json.dumps(schema)
     shape_id = short_hash(text)
     SCHEMAS[shape_id] = text

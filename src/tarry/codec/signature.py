@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from msgspec import Raw, msgpack
+from typing_extensions import Format
 
 from tarry.codec import annotations, comparing, decoding, format_1, wire
 from tarry.codec.typed import Codec
@@ -37,6 +38,24 @@ def layers(function: Any) -> Iterator[Any]:
             return
 
 
+def _declared(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    options: dict[str, Any] = {"follow_wrapped": follow_wrapped}
+    if sys.version_info >= (3, 14):
+        options["annotation_format"] = Format.FORWARDREF
+    try:
+        return inspect.signature(function, **options)
+    except ValueError:  # some built-in functions do not say
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def _has_own_leading_parameter(wrapper: Any) -> bool:
+    own = _declared(wrapper, follow_wrapped=False).parameters
+    return any(
+        each.kind < _Parameter.VAR_POSITIONAL and name != inner
+        for (name, each), inner in zip(own.items(), _declared(wrapper).parameters, strict=False)
+    )
+
+
 class Signature:
     def __init__(
         self,
@@ -45,11 +64,13 @@ class Signature:
         resolve: Callable[[Any], Any],
         *,
         is_wrapped: bool = False,
+        hides_leading: bool = False,
     ) -> None:
         self._declared = declared
         self.name = name
         self._resolve = resolve
         self.is_wrapped = is_wrapped
+        self.hides_leading = hides_leading  # a decorator has leading parameters of its own
         self.parameters = declared.parameters
         self._names = tuple(self.parameters)
         kinds = {parameter.kind for parameter in self.parameters.values()}
@@ -58,14 +79,12 @@ class Signature:
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str, scope: Mapping[str, Any]) -> "Signature":
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format
-
-            declared = inspect.signature(function, annotation_format=Format.FORWARDREF)
-        else:
-            declared = inspect.signature(function)
+        declared = _declared(function)
         *outer, innermost = layers(function)
         module = getattr(innermost, "__globals__", {})
+        if isinstance(innermost, type):
+            declared = declared.replace(return_annotation=innermost)
+            module = vars(sys.modules.get(innermost.__module__, typing))
         scope = {
             **scope,
             **{each.__name__: each for each in getattr(innermost, "__type_params__", ())},
@@ -75,12 +94,19 @@ class Signature:
             is_missing = annotation is _Parameter.empty
             return Any if is_missing else annotations.resolve(annotation, module, scope)
 
-        is_wrapped = any(hasattr(each, "__wrapped__") for each in outer)
-        return cls(declared, name, resolve, is_wrapped=is_wrapped)
+        wrappers = [each for each in outer if hasattr(each, "__wrapped__")]
+        hides = any(map(_has_own_leading_parameter, filter(inspect.isfunction, wrappers)))
+        return cls(declared, name, resolve, is_wrapped=bool(wrappers), hides_leading=hides)
 
     def with_parameters(self, parameters: Iterable[_Parameter]) -> "Signature":
         declared = self._declared.replace(parameters=[*parameters])
-        return Signature(declared, self.name, self._resolve, is_wrapped=self.is_wrapped)
+        return Signature(
+            declared,
+            self.name,
+            self._resolve,
+            is_wrapped=self.is_wrapped,
+            hides_leading=self.hides_leading,
+        )
 
     @cached_property
     def without_first(self) -> "Signature":
@@ -136,6 +162,16 @@ class Signature:
     def annotates_first(self) -> bool:
         first = next(iter(self.parameters.values()), None)
         return first is not None and self._resolve(first.annotation) is not Any
+
+    @cached_property
+    def any_argument(self) -> Any:
+        """An annotation that checks nothing, and names the classes of all the parameters."""
+        hints = (codec.annotation for codec, _ in self._codecs.values())
+        return typing.Union[(Any, *hints)]
+
+    def can_store(self, name: str) -> bool:
+        """False for a parameter of a class such as a database session."""
+        return self._codecs[name][0].can_store
 
     def binds(self, args: Args, kwargs: Mapping[str, Any]) -> bool:
         with suppress(ArgumentError):

@@ -1,9 +1,9 @@
 """Values under an annotation: converted to it when they are sent, and restored by it."""
 
-from functools import cached_property, lru_cache
-from typing import Any, get_args, get_origin
+from functools import cached_property, lru_cache, partial
+from typing import Any, Union, get_args, get_origin
 
-from tarry.codec import converting, decoding, encoding, wire
+from tarry.codec import adapting, annotations, custom, decoding, encoding, keeping, texts, wire
 from tarry.codec.converting import Converter
 from tarry.codec.decoding import Restorer
 from tarry.codec.encoding import Encoder, UnstorableError
@@ -13,6 +13,7 @@ from tarry.errors import SerializationError, TypeValidationError
 from tarry.model import limits
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
+_HOMES_OF_VALUES = ("builtins", "collections", "typing", "numbers", "decimal", "os", "pathlib")
 
 
 class Codec:
@@ -29,8 +30,16 @@ class Codec:
 
     @cached_property
     def roster(self) -> Roster:
-        classes = [*filter(form_of, self.converter.survey.classes)]
-        return Roster(classes) if classes else encoding.NO_CLASSES
+        survey = self.converter.survey
+        classes = [*filter(form_of, survey.classes)]
+        return Roster(classes, survey.unions) if classes else encoding.NO_CLASSES
+
+    @cached_property
+    def can_store(self) -> bool:
+        """False if it asks for a class of which tarry can store no instance."""
+        origin, args, _ = annotations.parts(self.annotation)
+        options = [annotations.parts(each).origin for each in args] if origin is Union else [origin]
+        return any(map(_is_storable, {*options} - {type(None)} or [type(None)]))
 
     def encode(self, value: Any, what: str = "value") -> bytes:
         if type(value) is self.scalar or (
@@ -70,7 +79,7 @@ class Codec:
             # A validator that cannot run twice gets its input again, if it gives the same.
             if as_given is None or not self._gives(as_given, data):
                 raise
-            return as_given
+            return wire.wrap(wire.VEILED, as_given) if self.roster.has_secret else as_given
         return data
 
     def store(self, value: Any, what: str, *, may_drain: bool = True) -> tuple[bytes, Encoder]:
@@ -79,7 +88,7 @@ class Codec:
         try:
             return encoder.encode(value), encoder
         except UnstorableError as error:
-            if not (may_drain and converting.is_lazy(error.part)):
+            if not (may_drain and keeping.is_lazy(error.part)):
                 raise error.refusal(value, what) from None
         self.converter.drain(value, what)
         return self.store(value, what, may_drain=False)
@@ -129,36 +138,37 @@ class Codec:
             ):
                 return value
             return self._convert(value, what, by_alias=by_alias)
-        restorer = Restorer(self.roster)
-        value = restorer.read(data)
+        adapter = adapting.Adapter(self.roster, what, by_alias)
+        value = adapter.read(data)
         if self.converter.matches([value]):
             return value
-        if not restorer.bare:
-            return self._convert(value, what, by_alias=by_alias)
+        convert = partial(self._convert, what=what, by_alias=by_alias)
         try:
-            return self._convert_bare(restorer, value, what, by_alias)
-        except TypeValidationError:  # a restored class may be in a place that now has another
+            return adapting.validated(value, convert, adapter.bare_rows)
+        except TypeValidationError:
+            # A restored class may be in a place that now has another.
+            if self.roster.has_rivals or not (adapter.bare or adapter.has_adapted):
+                raise
             return self.validate_contents(data, what, by_alias=by_alias)
 
-    def validate_contents(self, data: bytes, what: str, *, by_alias: bool) -> Any:
+    def validate_contents(
+        self, data: bytes, what: str, *, by_alias: bool, drops_defaults: bool = False
+    ) -> Any:
         """The value as today's classes make it anew from its bare contents."""
         restorer = Restorer(encoding.NO_CLASSES)
-        return self._convert_bare(restorer, restorer.read(data), what, by_alias)
+        bare, convert = restorer.read(data), partial(self._convert, what=what, by_alias=by_alias)
+        return adapting.validated(bare, convert, restorer.bare_rows, drops_defaults=drops_defaults)
 
-    def _convert_bare(self, restorer: Restorer, bare: Any, what: str, by_alias: bool) -> Any:
-        try:
-            value = self._convert(bare, what, by_alias=by_alias)
-        except TypeValidationError as misfit:
-            # A default need not be valid, and a validator may ask which fields were set.
-            if not restorer.drop_unset():
-                raise
-            try:
-                value = self._convert(bare, what, by_alias=by_alias)
-            except TypeValidationError:
-                raise misfit from None
-        if restorer.unset:
-            converting.mark_unset(bare, value, {id(row): names for row, names in restorer.unset})
-        return value
+
+def _is_storable(kind: Any) -> bool:
+    return (
+        not isinstance(kind, type)
+        or kind.__module__.partition(".")[0] in _HOMES_OF_VALUES
+        or issubclass(kind, dict | BaseException)
+        or hasattr(kind, "__get_pydantic_core_schema__")
+        or bool(form_of(kind) or custom.for_class(kind))
+        or any(issubclass(each, kind) for each in (*texts.BY_TYPE, *custom.BY_CLASS))
+    )
 
 
 ANY = Codec(Any)

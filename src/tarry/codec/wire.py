@@ -30,6 +30,7 @@ LISTS = 43  # [their lengths, all their items]
 MIXED = 44  # [for each item its group, the groups]
 
 PLAIN = 45  # a list or dict with no extension in it, wrapped so that it is quick to skip
+VEILED = 46  # a value that holds a secret in a place that is not known
 
 COLLECTIONS: dict[type, str] = {
     deque: "deque",
@@ -73,6 +74,10 @@ class Table(Struct, array_like=True, omit_defaults=True, gc=False):
     extras: list[dict[str, Any]] = []
     hidden: list[dict[str, Any]] = []  # attributes that are not fields
     remade: bool = False  # some of those could not be stored, and the class makes them anew
+
+
+def wrap(code: int, data: bytes) -> bytes:
+    return check_size(pack(msgpack.Ext(code, data)))
 
 
 def as_table(heading: Heading, values: list[Any]) -> Table:

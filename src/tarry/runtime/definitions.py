@@ -231,8 +231,12 @@ class Workflows:
         # Annotations kept as text may name classes that are local to the defining function.
         frame = sys._getframe(2)
         scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+        if kind is Step:
+            options["in_class_body"] = "__qualname__" in scope
 
         def register(function: Any) -> Any:
+            if isinstance(function, classmethod):
+                raise UsageError(f"Put @classmethod above the {what}'s decorator, not below it.")
             if not callable(function):
                 raise UsageError(f"Options of a {what} go by name, as in {what}(name=...).")
             if isinstance(function, Step | Workflow):

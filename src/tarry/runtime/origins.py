@@ -25,7 +25,13 @@ class Origin(NamedTuple):
             functions = [inspect.unwrap(each.function) for each in (self, earlier)]
             one, other = functions
             are_functions = all(map(inspect.isfunction, functions))
-            return are_functions and one is not other and one.__code__ is other.__code__
+            # A factory's functions share their code too, but it is not this frame's own `def`.
+            return (
+                are_functions
+                and one is not other
+                and one.__code__ is other.__code__
+                and any(one.__code__ is each for each in self.frame.f_code.co_consts)
+            )
         if self.top is None or earlier.top is None or self.top is earlier.top:
             return False
         return self.top.f_globals.get("__name__") == earlier.top.f_globals.get("__name__")

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
+from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
 from tarry.codec.signature import Args, Signature, layers
@@ -88,6 +89,7 @@ class StepSpec:
         namespace: str | None,
         signature: Signature,
         *,
+        in_class_body: bool = False,
         max_retries: int | None = 3,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
@@ -101,7 +103,7 @@ class StepSpec:
         self.name = name
         self.full_name = _qualify(namespace, name)
         self.signature = signature
-        self.is_in_class = _is_defined_in_class(function)
+        self.is_in_class = _is_method(function, signature, in_class_body)
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
         self._wrapped: dict[Signature, Wrapped] = {}
         self.retries = RetryPolicy(max_retries, backoff)
@@ -135,7 +137,9 @@ class StepSpec:
         return _OnObject(args[0], form), arguments
 
     def _is_receiver(self, first: Any) -> bool:
-        return self._takes_self or (self.owner is not None and isinstance(first, self.owner))
+        if self._takes_self or self.owner is None:  # @classmethod does not tell it its owner
+            return self._takes_self or isinstance(first, type)
+        return isinstance(first, self.owner)
 
     def _encode_by(
         self, signature: Signature, args: Args, kwargs: dict[str, Any]
@@ -155,9 +159,20 @@ class StepSpec:
         return form if older is None else _InFormat1(self.signature, older, form), arguments
 
 
-def _is_defined_in_class(function: Any) -> bool:
-    outer = getattr(function, "__qualname__", "").rpartition(".")[0]
-    return inspect.isfunction(function) and bool(outer) and not outer.endswith("<locals>")
+def _is_method(function: Any, signature: Signature, in_class_body: bool) -> bool:
+    """Whether Python would pass it the instance, and it was written to get that."""
+    if isinstance(function, staticmethod | functools.partial | MethodType):
+        return False
+    if not hasattr(type(function), "__get__"):
+        return False
+    *_, innermost = layers(function)
+    outer = getattr(innermost, "__qualname__", "").rpartition(".")[0]
+    if inspect.isfunction(innermost) and outer and not outer.endswith("<locals>"):
+        return not any(isinstance(each, MethodType) for each in layers(function))
+    # A decorator without `functools.wraps` hides where the function was defined.
+    first = next(iter(signature.parameters.values()), None)
+    is_open = first is not None and (first.kind is first.VAR_POSITIONAL or first.name == "self")
+    return in_class_body and is_open
 
 
 class WorkflowSpec:
@@ -181,11 +196,17 @@ class WorkflowSpec:
         self.namespace = namespace or ""
         self.signature = signature
         self.schedule = None if cron is None else Schedule(cron, timezone or "UTC")
-        self.find_nondeterminism = functools.cache(lambda: determinism.scan(function))
+        self._is_clean = False
         if cron is None and timezone is not None:
             raise UsageError(f"The workflow {name} has a timezone but no cron line.")
         if cron is not None and (needed := signature.required()):
             raise UsageError(f"The scheduled workflow {name} needs a default for {needed[0]!r}.")
+
+    def find_nondeterminism(self) -> str | None:
+        """A finding is not remembered: a later notebook cell may mend the helper at fault."""
+        problem = None if self._is_clean else determinism.scan(self.function)
+        self._is_clean = problem is None
+        return problem
 
 
 def _qualify(namespace: str | None, name: str) -> str:

@@ -27,6 +27,7 @@ MARK = b"\xc1"  # MessagePack never uses it
 _COMPRESSED = 1  # with Zstandard
 _LEVEL = 1  # a quick one, as the writer holds the lock meanwhile
 _SMALLEST_PIECE = 32  # longer than a stand-in; see tx/bulk.py
+_FEW_MEMBERS, _WORTH_A_LOOK = 128, 1024  # bytes for each further member
 _SAMPLE_BYTES = 2**14
 _VALUE_FIELDS: dict[type, tuple[str, ...]] = {
     **dict.fromkeys(
@@ -129,19 +130,32 @@ def _seal(value: bytes) -> Sealed:
 
 
 def _stretches(value: memoryview, at: int) -> list[tuple[int, int]]:
-    """The innermost large parts, so that a value is cut alike wherever another holds it."""
-    found = [
-        stretch
-        for start, end in _members(value)
-        if end - start >= least_bytes()
-        for stretch in _stretches(value[start:end], at + start)
-    ]
-    return found or [(at, at + len(value))]
+    """The innermost large parts, so that a value is cut alike wherever another holds it.
+
+    What lies between them is a stretch too, unless it is short.
+    """
+    least, found, done = least_bytes(), [], 0
+    shortest = max(least // 32, _SMALLEST_PIECE)
+    large = [(start, end) for start, end in _members(value) if end - start >= least]
+    for start, end in large:
+        if start - done >= shortest:
+            found.append((at + done, at + start))
+        found += _stretches(value[start:end], at + start)
+        done = end
+    if len(value) - done >= shortest:
+        found.append((at + done, at + len(value)))
+    return found
 
 
 def _members(value: memoryview) -> Iterator[tuple[int, int]]:
-    """Where those of an extension are, or of an array or map of up to 15."""
-    if not (0x80 <= value[0] <= 0x9F or 0xC7 <= value[0] <= 0xC9):
+    """Where those of an extension, an array or a map are, unless they are many and small."""
+    if 0x80 <= value[0] <= 0x9F or 0xC7 <= value[0] <= 0xC9:
+        end = 1
+    elif 0xDC <= value[0] <= 0xDF:
+        end = 5 if value[0] % 2 else 3
+        if int.from_bytes(value[1:end]) > _FEW_MEMBERS + len(value) // _WORTH_A_LOOK:
+            return
+    else:
         return
     try:
         members = _read_members(value)
@@ -150,7 +164,6 @@ def _members(value: memoryview) -> Iterator[tuple[int, int]]:
     if isinstance(members, msgpack.Ext):
         yield len(value) - len(memoryview(members.data)), len(value)
         return
-    end = 1
     for key, member in members.items() if isinstance(members, dict) else enumerate(members):
         start = end + (len(msgpack.encode(key)) if isinstance(key, str) else 0)
         yield start, (end := start + len(member))

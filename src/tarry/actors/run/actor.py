@@ -249,7 +249,8 @@ class RunActor:
         return None
 
     def _turn(self, _: object) -> Found:
-        if self._machine is None:
+        # Once its module has run again, a body holds instances of classes that are no more.
+        if self._machine is None or (self._spec.replaced_by and not self._steps.need_their_body):
             return Cue.NEEDS_REPLAY, None
         inbox, steps, clock = self._inbox, self._steps, self._store.clock.now
         output = self._advance(
