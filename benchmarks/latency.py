@@ -120,7 +120,7 @@ async def main():
         await idle_latencies("from another process")
     async with empty_store(arguments.store) as store, tarry.Worker(flows.wf, store):
         await idle_latencies("in one process")
-        await beside("10 MiB values", big_values(lambda n: bytes(10 * 2**20)))
+        await beside("10 MiB values, of zeros", big_values(lambda n: bytes(10 * 2**20)))
         await beside("10 MiB of noise", big_values(lambda n: flows.NOISE[n : n + 10 * 2**20]))
         await beside("steps that return 10 MiB of noise", finish(flows.distinct_results, 20))
         await beside("a run flooded by 100 senders", flood())

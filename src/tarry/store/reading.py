@@ -56,7 +56,9 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     if not rows:  # pruned meanwhile
         raise RunNotFoundError(run.id)
     events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
-    return await _opened(store, run.id, events)
+    if any(envelope.OPENING in data for (data,) in rows):
+        return await _opened(store, run.id, events)
+    return events
 
 
 async def _opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:

@@ -57,24 +57,31 @@ FROM tarry.runs AS r WHERE r.id = :run_id;
 
 -- name: log_page
 -- Rows up to the first that reaches `bytes`. The others are only measured.
-SELECT l.events FROM (
-    SELECT upto, sum(size) OVER (ORDER BY upto) - size AS bytes_before FROM (
-        SELECT upto, length(events) AS size FROM tarry.log
-        WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= :upto
-        ORDER BY upto LIMIT :limit
-    ) AS sizes
-) AS page CROSS JOIN tarry.log AS l
-WHERE page.bytes_before < CAST(:bytes AS BIGINT)
-  AND l.run_id = :run_id AND l.log = :log AND l.upto = page.upto
-ORDER BY l.upto;
+-- It has no join, which a plan that was made for an empty table might run in square time.
+SELECT events FROM tarry.log
+WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= (
+    SELECT max(upto) FROM (
+        SELECT upto, sum(size) OVER (ORDER BY upto) - size AS bytes_before FROM (
+            SELECT upto, length(events) AS size FROM tarry.log
+            WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= :upto
+            ORDER BY upto LIMIT :limit
+        ) AS sizes
+    ) AS page WHERE bytes_before < CAST(:bytes AS BIGINT)
+)
+ORDER BY upto;
 
--- name: pieces
+-- name: pieces.sqlite
 SELECT p.* FROM json_each(:digests) AS d CROSS JOIN tarry.pieces AS p
 WHERE p.run_id = :run_id AND p.digest = d.value;
 
+-- name: pieces.postgres
+SELECT p.* FROM json_each(:digests) AS d, LATERAL (
+    SELECT * FROM tarry.pieces WHERE run_id = :run_id AND digest = d.value COLLATE "C" LIMIT 1
+) AS p;
+
 -- name: digests_stored
-SELECT p.digest FROM json_each(:digests) AS d CROSS JOIN tarry.pieces AS p
-WHERE p.run_id = :run_id AND p.digest = d.value;
+SELECT d.value FROM json_each(:digests) AS d
+WHERE (SELECT 1 FROM tarry.pieces WHERE run_id = :run_id AND digest = d.value COLLATE "C") = 1;
 
 -- name: log_holding.sqlite
 SELECT * FROM tarry.log WHERE run_id = :owner AND instr(events, :bytes) > 0 LIMIT 8;
