@@ -96,7 +96,7 @@ def validated(
         except TypeValidationError as misfit:
             misfits.append(misfit)
         else:
-            if any(each.unset for each in rows.values()):
+            if rows:
                 _mark_unset(bare, value, rows)
             return value
     raise misfits[0]

@@ -118,7 +118,8 @@ def is_field_info(value: Any) -> bool:
 
 
 def is_model(cls: Any) -> bool:
-    return hasattr(cls, "__pydantic_generic_metadata__")  # BaseModel itself has not
+    """False of `BaseModel` itself."""
+    return hasattr(cls, "__pydantic_root_model__") and cls.__base__ is not object
 
 
 def is_named_tuple(cls: Any) -> bool:

@@ -229,14 +229,6 @@ class Restorer(Reader):
         return items
 
 
-class _WithoutDefaults(Reader):
-    def _custom(self, class_id: str, data: Any) -> Any:
-        return Unrestored(class_id, data)
-
-    def _noted(self, row: dict[str, Any], defaulted: Sequence[str]) -> dict[str, Any]:
-        return {name: each for name, each in row.items() if name not in defaulted}
-
-
 class _Lenient(Reader):
     def _custom(self, class_id: str, data: Any) -> Any:
         is_known = class_id in custom.BY_ID
@@ -246,6 +238,11 @@ class _Lenient(Reader):
 class _Classless(Reader):
     def _custom(self, class_id: str, data: Any) -> Any:
         return Unrestored(class_id, data)
+
+
+class _WithoutDefaults(_Classless):
+    def _noted(self, row: dict[str, Any], defaulted: Sequence[str]) -> dict[str, Any]:
+        return {name: each for name, each in row.items() if name not in defaulted}
 
 
 class _Display(_Classless):

@@ -107,7 +107,7 @@ class Rewinding(Iterator[Any]):
     """An iterator that gives all of its items to each member of a union."""
 
     def __init__(self, items: Iterator[Any]) -> None:
-        self._items: list[Any] = _rewinding(drained(items), 0)
+        self._items: list[Any] = _rewinding(drained(items))
         self._rest = iter(self._items)
 
     def __iter__(self) -> Iterator[Any]:
@@ -118,16 +118,16 @@ class Rewinding(Iterator[Any]):
 
 
 def _with_rewinding(given: Any, handler: Handler) -> Any:
-    return handler(_rewinding(given, 0))
+    return handler(_rewinding(given))
 
 
-def _rewinding(value: Any, depth: int) -> Any:
+def _rewinding(value: Any) -> Any:
     """The value itself, if it holds no iterator."""
     kind = type(value)
-    if kind not in (list, tuple, dict) or depth > limits.VALUE_DEPTH:
+    if kind not in (list, tuple, dict):
         return Rewinding(value) if isinstance(value, Iterator) and kind is not Rewinding else value
     old = [*(value.values() if kind is dict else value)]
-    new = [_rewinding(each, depth + 1) for each in old]
+    new = [*map(_rewinding, old)]
     if all(map(operator.is_, old, new)):
         return value
     return dict(zip(value, new, strict=True)) if kind is dict else kind(new)

@@ -77,7 +77,8 @@ class PayloadCodec:
 
         made = make(drops_defaults=False)
         with suppress(TypeValidationError):  # a class does not validate its own defaults
-            return made and make(drops_defaults=True) and made
+            if made is not None and make(drops_defaults=True) is None:
+                return None
         return made
 
     def admit(self, data: bytes) -> tuple[Any, bytes | None]:
