@@ -318,6 +318,10 @@ class Turn(typing_extensions.TypedDict):
     turn: int
 
 
+class Dated(Turn):
+    on: date
+
+
 class Chat(pydantic.BaseModel):
     first: Turn
 
@@ -351,6 +355,8 @@ class Named(Protocol):
             [{"turn": 1, "more": 2}, {"first": {"turn": 1, "more": 2}}],
             ({"turn": 1, "more": 2}, Chat(first={"turn": 1})),
         ),
+        (Turn | Dated, {"turn": 1, "on": "2026-01-02"}, {"turn": 1, "on": date(2026, 1, 2)}),
+        (Aliased | dict, {"other": 1}, {"other": 1}),
         (Page, Page[int](items=[1]), Page(items=[1])),
         (list[Named | int], ["3"], ["3"]),
         (pydantic.BaseModel | dict[str, int], {"a": 1}, {"a": 1}),

@@ -8,8 +8,10 @@ import time
 from dataclasses import dataclass
 
 import pytest
+from pydantic import SecretStr
 
 import tarry
+from tarry.operating import timeline
 from tests.codec.samples import Line
 from tests.support.waiting import result, until_logged
 
@@ -120,6 +122,16 @@ async def test_an_argument_is_never_converted_for_a_parameter_that_it_may_not_be
         return tenant, n
 
     @wf.step
+    @around(lambda function, *args: function(7, *args))
+    async def locate(tenant: int, zip_code: str, country: str = "US"):
+        return zip_code
+
+    @wf.step
+    @passes
+    async def plus(n: int, more: int = 0):
+        return n + more
+
+    @wf.step
     @for_tenant
     async def add(n: int, more: int = 0):
         return n + more
@@ -127,10 +139,35 @@ async def test_an_argument_is_never_converted_for_a_parameter_that_it_may_not_be
     @wf.workflow
     async def flow():
         with pytest.raises(tarry.TypeValidationError, match="argument n"):
-            await echo("many")
+            await echo("many", "acme")
+        assert [await locate("02134", "US"), await locate("x"), await plus("3")] == [
+            "02134",
+            "x",
+            3,
+        ]
         return [await ship("01234", 2, Line("a")), await add("007", 3), await add("acme", 3, 4)]
 
     assert await outcome(worker, flow) == [("01234", 2, "a"), ("007", 3), ("acme", 7)]
+
+
+async def test_a_secret_is_masked_where_a_decorator_leaves_its_place_in_doubt(wf, worker):
+    @wf.step
+    @around(lambda function, *args, dry=False: function("acme", *args))
+    async def log_in(tenant: str, key: SecretStr, remember: bool = False) -> dict[int, SecretStr]:
+        return {"not a number": key}
+
+    @wf.step
+    @around(lambda function, *args, dry: function(*args))
+    async def check(key: SecretStr, line: Line) -> str:
+        return key.get_secret_value()[0] + line.sku
+
+    @wf.workflow
+    async def flow():
+        return len(await log_in("hunter2")), await check("hunter2", {"sku": "a"}, dry=True)
+
+    async with worker():
+        assert await result(run := await tarry.start(flow)) == (1, "ha")
+        assert "hunter2" not in repr([timeline.describe(each) for each in await run.events()])
 
 
 async def test_a_method_keeps_its_object_under_any_decorator(wf, worker):

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import pydantic
 import pytest
+from typing_extensions import TypedDict
 
 import tarry
 from tarry.codec import comparing
@@ -305,3 +306,33 @@ async def test_a_payload_that_forbids_extras_may_gain_a_field(wf, worker, rolls_
         run = await tarry.start(take)
         await Sent(cents=2).resume("pay", wait=20)
         assert await result(run) == 2
+
+
+def test_a_typed_dict_that_has_changed_inside_a_model_is_validated():
+    def order(price):
+        return model("Order", price=price)
+
+    Before = order(TypedDict("Price", {"amount": str}))
+    given = Before(price={"amount": "1.5"})
+    retyped, remade = TypedDict("Price", {"amount": Decimal}), model("Price", amount=str)
+    assert across(Before, given, order(retyped)).price == {"amount": Decimal("1.5")}
+    assert across(Before, given, order(remade)).price == remade(amount="1.5")
+    with pytest.raises(tarry.TypeValidationError, match="currency"):
+        across(Before, given, order(TypedDict("Price", {"amount": str, "currency": str})))
+
+
+def test_a_field_is_renamed_by_way_of_an_alias():
+    Before, After = model("Fee", old=int), model("Fee", new=(int, pydantic.Field(0, alias="old")))
+    assert across(Before, Before(old=1), After).new == 1
+
+
+def test_a_member_that_a_union_has_lost_is_not_taken_for_another():
+    Approved, Rejected = model("Approved", note=(str, "")), model("Rejected", why=str)
+    with pytest.raises(tarry.SerializationError, match="holds a Rejected"):
+        across(Approved | Rejected, Rejected(why="no"), Approved | model("Later", days=int))
+
+
+def test_a_decorated_steps_result_does_not_turn_into_a_dict():
+    Before, After = model("Fee", cents=int), model("Fee", cents=int, currency=str)
+    with pytest.raises(tarry.TypeValidationError, match="currency"):
+        Codec(After, is_binding=False).decode(Codec(Before).encode(Before(cents=1)))

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -70,11 +70,26 @@ class Adapter(Restorer):
 
     def _validated(self, converter: Converter, row: dict[str, Any], fitting: list[str]) -> Any:
         kept = {name: copy.deepcopy(row[name]) for name in fitting}
-        convert = partial(converter.convert, what=self._what, by_alias=self._by_alias)
-        instance = validated(row, convert, self.bare_rows)
+        # A field that was renamed may have its old name as an alias.
+        has_lost = not row.keys() <= annotations.fields_of(converter.annotation).keys()
+        convert = partial(converter.convert, what=self._what, by_alias=self._by_alias or has_lost)
+        instance = self.validated(row, convert)
         for name, value in kept.items():
             object.__setattr__(instance, name, value)
         return instance
+
+    def validated(self, bare: Any, convert: Callable[[Any], Any]) -> Any:
+        """Refuses to pass off a record of a class that is gone as another member of a union."""
+        value = validated(bare, convert, self.bare_rows)
+        for row, instance in _instances(bare, value, self.bare_rows) if self.bare_rows else ():
+            cls = type(instance)
+            lost = row.row.keys() - annotations.fields_by_input_key(cls).keys()
+            is_own = row.class_name.rstrip("'").rpartition(".")[2] == cls.__name__
+            if lost and not is_own and self._roster.rivals_of(cls):
+                raise SerializationError(
+                    f"{self._what} holds a {row.class_name}, which no member of the union now is."
+                )
+        return value
 
 
 @annotations.by_class
@@ -96,8 +111,9 @@ def validated(
         except TypeValidationError as misfit:
             misfits.append(misfit)
         else:
-            if rows:
-                _mark_unset(bare, value, rows)
+            for row, instance in _instances(bare, value, rows) if rows else ():
+                if annotations.is_model(type(instance)):  # it takes every given field as set
+                    instance.__pydantic_fields_set__.difference_update(row.unset)
             return value
     raise misfits[0]
 
@@ -123,19 +139,19 @@ def _without(bare: Any, rows: BareRows, omitted: Callable[[BareRow], set[str]]) 
     return bare
 
 
-def _mark_unset(bare: Any, valid: Any, rows: BareRows) -> None:
-    """Validation takes every field that it is given to have been set."""
+def _instances(bare: Any, valid: Any, rows: BareRows) -> Iterator[tuple[BareRow, Any]]:
+    """Each bare row, and the instance that validation has made of it."""
     cls = type(valid)
     if annotations.is_model(cls) and valid.__pydantic_root_model__:
-        return _mark_unset(bare, valid.root, rows)
-    if isinstance(bare, dict) and isinstance(valid, dict):
+        yield from _instances(bare, valid.root, rows)
+    elif isinstance(bare, dict) and isinstance(valid, dict):
         for (key, item), in_place in zip(bare.items(), valid.values(), strict=False):
-            _mark_unset(item, valid.get(key, in_place), rows)
+            yield from _instances(item, valid.get(key, in_place), rows)
     elif isinstance(bare, dict):
-        if annotations.is_model(cls) and id(bare) in rows:
-            valid.__pydantic_fields_set__.difference_update(rows[id(bare)].unset)
+        if id(bare) in rows:
+            yield rows[id(bare)], valid
         for name in bare.keys() & annotations.fields_of(cls).keys():
-            _mark_unset(bare[name], getattr(valid, name, None), rows)
+            yield from _instances(bare[name], getattr(valid, name, None), rows)
     elif isinstance(bare, _SEQUENCES) and isinstance(valid, _SEQUENCES):
         for item, made in zip(bare, valid, strict=False):
-            _mark_unset(item, made, rows)
+            yield from _instances(item, made, rows)

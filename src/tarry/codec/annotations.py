@@ -233,14 +233,26 @@ def _members(annotation: Any, depth: int = 0) -> Iterator[Any]:
         yield from _members(arg, depth + 1)
 
 
-def outline(annotation: Any) -> str:
-    """Its types by name, alike in every process and however it is spelt."""
-    origin, args = get_origin(annotation) or annotation, get_args(annotation)
-    if origin is Annotated:
-        return outline(args[0])
-    if origin in (typing.Union, types.UnionType):
-        return "|".join(sorted(map(outline, args)))
-    if origin in (typing.Literal, typing_extensions.Literal):
+def outline(annotation: Any, seen: set[Any] | None = None) -> str:
+    """Its types by name, alike in every process and however it is spelt.
+
+    A TypedDict is spelt out, as its values do not say what it was like.
+    """
+    seen, named = set() if seen is None else seen, get_origin(annotation) or annotation
+    if type(named).__name__ == "TypeAliasType":
+        if named in seen:
+            return str(named.__name__)
+        seen = seen | {named}
+    origin, args, _ = parts(annotation)
+    if origin is typing.Literal:
         return "|".join(sorted(map(repr, args)))
+    inner = [outline(each, seen) for each in args]
+    if origin is typing.Union:
+        return "|".join(sorted(inner))
+    if is_typeddict(origin) and origin not in seen:
+        seen.add(origin)
+        required = required_keys(origin)
+        for key, hint in sorted(fields_of(origin).items()):
+            inner.append(f"{key}{'' if key in required else '?'}:{outline(hint, seen)}")
     name = getattr(origin, "__name__", type(origin).__name__)
-    return f"{name}[{','.join(map(outline, args))}]" if args else name
+    return f"{name}[{','.join(inner)}]" if inner else name

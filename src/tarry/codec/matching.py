@@ -99,7 +99,17 @@ def test_for(annotation: Any, doubt: Doubt = Doubt.UNCHECKED) -> Test:
     if origin is Any:
         return _anything
     if origin is typing.Union:
-        return _union([*map(inner, args)])
+        members = [(annotations.parts(each).origin, inner(each)) for each in args]
+        shapes = [annotations.fields_of(cls) for cls, _ in members if is_typeddict(cls)]
+        keys = {key for shape in shapes for key in shape}
+        return _union(
+            [
+                _without_keys(keys - annotations.fields_of(cls).keys(), test)
+                if is_typeddict(cls) and doubt is not Doubt.TYPES
+                else test
+                for cls, test in members
+            ]
+        )
     if origin is typing.Literal:
         options = [(type(each), each) for each in args]
         return lambda values: all((type(each), each) in options for each in values)
@@ -214,6 +224,11 @@ def _union(members: list[Test]) -> Test:
         )
 
     return test
+
+
+def _without_keys(keys: set[str], test: Test) -> Test:
+    """A dict with keys that another TypedDict of the union declares may be meant for that one."""
+    return lambda values: test(values) and all(map(keys.isdisjoint, values))
 
 
 def _collection(kinds: set[Any], items: Test) -> Test:

@@ -159,11 +159,6 @@ class Signature:
         return bound.arguments
 
     @cached_property
-    def annotates_first(self) -> bool:
-        first = next(iter(self.parameters.values()), None)
-        return first is not None and self._resolve(first.annotation) is not Any
-
-    @cached_property
     def any_argument(self) -> Any:
         """An annotation that checks nothing, and names the classes of all the parameters."""
         hints = (codec.annotation for codec, _ in self._codecs.values())
@@ -196,6 +191,12 @@ class Signature:
             except (OverflowError, UnicodeError):
                 pass  # a huge integer, or text that is not UTF-8
         return self._encode_named(named)
+
+    def encode_veiled(self, args: Args, kwargs: Mapping[str, Any]) -> bytes:
+        return self._encode_named(
+            self._bind(args, kwargs, False),
+            lambda codec, value, what: codec.veiled(codec.encode(value, what)),
+        )
 
     def _encode_named(
         self, named: dict[str, Any], encode: Callable[[Codec, Any, str], bytes] = Codec.encode
@@ -249,6 +250,12 @@ class Signature:
                 with suppress(TarryError):  # a step's default need not be storable
                     fields[name] = self._codecs[name][0].encode(parameter.default)
         return fields
+
+
+def same_values(one: bytes, other: bytes) -> bool:
+    """Whether two calls' arguments are stored alike, whatever their names."""
+    first, second = ([*map(bytes, _split(each).values())] for each in (one, other))
+    return sorted(first) == sorted(second)
 
 
 def describe_call(name: str, arguments: bytes, width: int = 200) -> str:

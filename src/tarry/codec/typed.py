@@ -79,8 +79,12 @@ class Codec:
             # A validator that cannot run twice gets its input again, if it gives the same.
             if as_given is None or not self._gives(as_given, data):
                 raise
-            return wire.wrap(wire.VEILED, as_given) if self.roster.has_secret else as_given
-        return data
+            return self.veiled(as_given)
+        return data if self._is_binding or self.converter.matches([value]) else self.veiled(data)
+
+    def veiled(self, data: bytes) -> bytes:
+        """For a value that was not converted, in which a secret may be plain text."""
+        return wire.wrap(wire.VEILED, data) if self.roster.has_secret else data
 
     def store(self, value: Any, what: str, *, may_drain: bool = True) -> tuple[bytes, Encoder]:
         """The value as it is, unchecked."""
@@ -142,9 +146,11 @@ class Codec:
         value = adapter.read(data)
         if self.converter.matches([value]):
             return value
-        convert = partial(self._convert, what=what, by_alias=by_alias)
+        # What was an instance must be one again, even if the annotation is not binding.
+        converting = self.converter.convert if adapter.bare else self._convert
+        convert = partial(converting, what=what, by_alias=by_alias)
         try:
-            return adapting.validated(value, convert, adapter.bare_rows)
+            return adapter.validated(value, convert)
         except TypeValidationError:
             # A restored class may be in a place that now has another.
             if self.roster.has_rivals or not (adapter.bare or adapter.has_adapted):
@@ -156,8 +162,10 @@ class Codec:
     ) -> Any:
         """The value as today's classes make it anew from its bare contents."""
         restorer = Restorer(encoding.NO_CLASSES)
-        bare, convert = restorer.read(data), partial(self._convert, what=what, by_alias=by_alias)
-        return adapting.validated(bare, convert, restorer.bare_rows, drops_defaults=drops_defaults)
+        convert = partial(self.converter.convert, what=what, by_alias=by_alias)
+        return adapting.validated(
+            restorer.read(data), convert, restorer.bare_rows, drops_defaults=drops_defaults
+        )
 
 
 def _is_storable(kind: Any) -> bool:

@@ -5,15 +5,16 @@ just as the caller spelt them. One is converted only if it is plain which parame
 """
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tarry.codec.signature import Args, Signature
-from tarry.errors import ArgumentError
+from tarry.codec.signature import Args, Signature, same_values
+from tarry.errors import ArgumentError, SerializationError, TypeValidationError
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+_MISFITS = (SerializationError, TypeValidationError)
 _MOST_SUPPLIED = 3  # leading arguments
 _SUPPLIED: Any = object()
 
@@ -64,35 +65,42 @@ class Wrapped:
             strict.append(strict[-1].without_first)
         return strict + [each.with_parameters(_loosened(each.parameters)) for each in strict]
 
-    def encode(self, args: Args, kwargs: Mapping[str, Any]) -> tuple[Spelling, bytes]:
-        reading = self._reading(args, kwargs)
-        return Spelling(reading, len(args)), reading.encode(args, kwargs)
+    @cached_property
+    def _wholes(self) -> list[Signature]:
+        """Those in which a call has all its arguments, and maybe keywords for the decorator."""
+        exact = [self._declared, self._visible]
+        return exact + [each.with_parameters(_with_keywords(each.parameters)) for each in exact]
 
-    def _reading(self, args: Args, kwargs: Mapping[str, Any]) -> Signature:
-        for whole in (self._declared, self._visible):
-            if whole.binds(args, kwargs) and not self._may_be_shifted(whole, args, kwargs):
-                return whole
+    def encode(self, args: Args, kwargs: Mapping[str, Any]) -> tuple[Spelling, bytes]:
+        for whole in self._wholes:
+            if whole.binds(args, kwargs) and (data := self._if_plain(whole, args, kwargs)):
+                return Spelling(whole, len(args)), data
         for reading in self._readings:
             if reading.binds(args, kwargs):  # it only gives the arguments their names
                 if (key := (reading, len(args))) not in self._unchecked:
                     self._unchecked[key] = self._with_unchecked(reading, len(args))
-                return self._unchecked[key]
+                unchecked = self._unchecked[key]
+                return Spelling(unchecked, len(args)), unchecked.encode_veiled(args, kwargs)
         raise ArgumentError(f"{self._declared.name}(): an argument is given twice")
 
-    def _may_be_shifted(self, whole: Signature, args: Args, kwargs: Mapping[str, Any]) -> bool:
-        """Whether the arguments fit as well if the decorator adds or keeps the first."""
-        if not args or whole.matches(args, kwargs):
-            return False
-        if self._declared.hides_leading:
-            return True
-        if whole is self._declared and not whole.can_store(next(iter(whole.parameters))):
-            return True
-        shifted = whole.without_first
-        return (
-            not whole.annotates_first
-            and shifted.binds(args, kwargs)
-            and shifted.matches(args, kwargs)
-        )
+    def _if_plain(self, whole: Signature, args: Args, kwargs: Mapping[str, Any]) -> bytes | None:
+        """None if the arguments would be others, were the decorator to add or keep the first."""
+        if not args:
+            return whole.encode(args, kwargs)
+        is_exact = whole.matches(args, kwargs)
+        supplies_first = not whole.can_store(next(iter(whole.parameters)))
+        if not is_exact and (whole.hides_leading or supplies_first):
+            return None
+        try:
+            data = whole.encode(args, kwargs)
+        except _MISFITS:
+            if _encoded(whole.without_first, args, kwargs) is None:
+                raise
+            return None
+        if is_exact or any(isinstance(each, Iterator) for each in args):  # it is spent now
+            return data
+        shifted = _encoded(whole.without_first, args, kwargs)
+        return data if shifted is None or same_values(data, shifted) else None
 
     def _with_unchecked(self, reading: Signature, count: int) -> Signature:
         anything = self._declared.any_argument
@@ -105,14 +113,30 @@ class Wrapped:
         )
 
 
-def _loosened(parameters: Mapping[str, _Parameter]) -> Iterable[_Parameter]:
+def _encoded(signature: Signature, args: Args, kwargs: Mapping[str, Any]) -> bytes | None:
+    try:
+        return signature.encode(args, kwargs)
+    except _MISFITS:
+        return None
+
+
+def _with_keywords(parameters: Mapping[str, _Parameter]) -> list[_Parameter]:
+    return _with_variadic([*parameters.values()], "kwargs", _Parameter.VAR_KEYWORD)
+
+
+def _loosened(parameters: Mapping[str, _Parameter]) -> list[_Parameter]:
     """All optional, and with room for arguments that the decorator keeps for itself."""
     loose = [
-        each.replace(default=_SUPPLIED) if each.default is _Parameter.empty else each
-        for each in parameters.values()
-        if each.kind not in _VARIADIC
+        each.replace(default=_SUPPLIED)
+        if each.default is _Parameter.empty and each.kind not in _VARIADIC
+        else each
+        for each in _with_keywords(parameters)
     ]
-    for name, kind in zip(("args", "kwargs"), _VARIADIC, strict=True):
-        own = [each for each in parameters.values() if each.kind is kind]
-        loose += own or [_Parameter(f"_{name}" if name in parameters else name, kind)]
-    return sorted(loose, key=lambda each: each.kind)
+    return _with_variadic(loose, "args", _Parameter.VAR_POSITIONAL)
+
+
+def _with_variadic(parameters: list[_Parameter], name: str, kind: Any) -> list[_Parameter]:
+    if all(each.kind is not kind for each in parameters):
+        is_taken = any(each.name == name for each in parameters)
+        parameters = [*parameters, _Parameter(f"_{name}" if is_taken else name, kind)]
+    return sorted(parameters, key=lambda each: each.kind)
