@@ -15,6 +15,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import date, timedelta
 from functools import cached_property, partial
+from itertools import repeat
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -269,11 +270,17 @@ class _Dataclass(_Stateful):
             states = [*map(self._completed, states, made)]
             added = self._names.difference(heading.fields)
             variants = [[*added.symmetric_difference(each)] for each in variants]
-        rows = [*map(self._from_state, states, map(variants.__getitem__, table.rows))]
-        for hidden in ([*map(self._hidden, made)], table.hidden):
-            if hidden:
-                self._give_hidden(rows, hidden)
+        rows = self._from_states(states, variants, table.rows)
+        if made:
+            self._give_hidden(rows, [*map(self._hidden, made)])
+        if table.hidden:
+            self._give_hidden(rows, table.hidden)
         return rows
+
+    def _from_states(
+        self, states: list[dict[str, Any]], variants: list[list[str]], places: list[int]
+    ) -> list[Any]:
+        return [self._from_state(state, ()) for state in states]
 
     def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
         row = object.__new__(self.cls)
@@ -335,6 +342,7 @@ class _Model(_Dataclass):
         self._allows_extras = cls.model_config.get("extra") == "allow"
         # A root model shadows these slots.
         slots = next(vars(base) for base in cls.__mro__[::-1] if base.__name__ == "BaseModel")
+        self._set_state = slots["__dict__"].__set__
         self._setters = [
             slots[f"__pydantic_{name}__"].__set__ for name in ("fields_set", "extra", "private")
         ]
@@ -420,13 +428,29 @@ class _Model(_Dataclass):
     def _from_state(self, state: dict[str, Any], variant: Sequence[str]) -> Any:
         row = object.__new__(self.cls)
         set_fields_set, set_extras, set_private = self._setters
-        _set(row, "__dict__", state)
+        self._set_state(row, state)
         set_fields_set(
             row, {*self._names.symmetric_difference(variant)} if variant else {*self._names}
         )
         set_extras(row, {} if self._allows_extras else None)
         set_private(row, None)
         return row
+
+    def _from_states(
+        self, states: list[dict[str, Any]], variants: list[list[str]], places: list[int]
+    ) -> list[Any]:
+        """As `_from_state` does, with no Python code for each row."""
+        rows = [*map(object.__new__, repeat(self.cls, len(states)))]
+        were_set = [{*self._names}.symmetric_difference(each) for each in variants]
+        columns: tuple[Iterable[Any], ...] = (
+            map(set.copy, map(were_set.__getitem__, places)),
+            map(dict.copy, repeat({})) if self._allows_extras else repeat(None),
+            repeat(None),
+        )
+        any(map(self._set_state, rows, states))
+        for setter, column in zip(self._setters, columns):  # noqa: B905
+            any(map(setter, rows, column))
+        return rows
 
     def _made_by_class(self, state: dict[str, Any]) -> Any:
         state = copy.deepcopy(state)
