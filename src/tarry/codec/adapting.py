@@ -84,10 +84,9 @@ class Adapter(Restorer):
         for row, instance in _instances(bare, value, self.bare_rows) if self.bare_rows else ():
             cls = type(instance)
             lost = row.row.keys() - annotations.fields_by_input_key(cls).keys()
-            is_own = row.class_name.rstrip("'").rpartition(".")[2] == cls.__name__
-            if lost and not is_own and self._roster.rivals_of(cls):
+            if lost and row.heading.class_name != cls.__name__ and self._roster.rivals_of(cls):
                 raise SerializationError(
-                    f"{self._what} holds a {row.class_name}, which no member of the union now is."
+                    f"{self._what} holds a {row.heading.name}, which no member of the union now is."
                 )
         return value
 

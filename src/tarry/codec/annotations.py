@@ -75,7 +75,7 @@ def parts(annotation: Any) -> Parts:
         elif isinstance(origin, TypeVar):
             options = origin.__constraints__ or (origin.__bound__ or Any,)
             annotation = typing.Union[options]  # noqa: UP007
-        elif type(origin).__name__ == "TypeAliasType":
+        elif _is_alias(origin):
             module = vars(sys.modules.get(origin.__module__, typing))
             value = resolve(origin.__value__, module, {origin.__name__: origin})
             annotation = fill_in(value, dict(zip(origin.__type_params__, args, strict=False)))
@@ -86,6 +86,10 @@ def parts(annotation: Any) -> Parts:
             is_plain = origin is None or isinstance(origin, type)
             origin = typing.Literal if origin is typing_extensions.Literal else origin
             return Parts(same.get(origin, origin) if is_plain else origin, args, notes)
+
+
+def _is_alias(annotation: Any) -> bool:
+    return type(annotation).__name__ == "TypeAliasType"
 
 
 def fill_in(annotation: Any, variables: dict[Any, Any]) -> Any:
@@ -239,7 +243,7 @@ def outline(annotation: Any, seen: set[Any] | None = None) -> str:
     A TypedDict is spelt out, as its values do not say what it was like.
     """
     seen, named = set() if seen is None else seen, get_origin(annotation) or annotation
-    if type(named).__name__ == "TypeAliasType":
+    if _is_alias(named):
         if named in seen:
             return str(named.__name__)
         seen = seen | {named}

@@ -145,7 +145,7 @@ def _likeliest(problems: list[Any]) -> list[Any]:
 
 
 def _is_member(step: object) -> bool:
-    """pydantic names a union's member in a path, by its class or by how it is validated."""
+    """A path names a union's member by its place or, inside a model, by its class."""
     return isinstance(step, str) and (step[:1].isupper() or step.startswith(keeping.MEMBER))
 
 

@@ -164,7 +164,7 @@ class BareRow(NamedTuple):
     """What the contents of a model or dataclass leave unsaid."""
 
     row: dict[str, Any]  # held, so that its id stays its own
-    class_name: str
+    heading: wire.Heading
     unset: Sequence[str]
     defaulted: Sequence[str]
 
@@ -216,7 +216,7 @@ class Restorer(Reader):
             variants = table.variants or [[]]
             unset = [[name for name in each if name in heading.fields] for each in variants]
             for row, place in zip(rows, table.rows, strict=True):
-                self.bare_rows[id(row)] = BareRow(row, heading.name, unset[place], table.defaulted)
+                self.bare_rows[id(row)] = BareRow(row, heading, unset[place], table.defaulted)
         return rows
 
     def _twofold(self, as_input: bytes, itself: bytes) -> Any:

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import starmap
+from itertools import chain, starmap
 from types import MemberDescriptorType
 from typing import Any
 
@@ -77,8 +77,7 @@ def _roster(kind: type, classes: Iterable[type]) -> Roster:
 
 def _class_at(module: str, name: str) -> type | None:
     """Looks in the modules that are imported, as stored data never chooses an import."""
-    homes = [module, *(each for each in [*sys.modules] if _has_moved(each, module))]
-    for home in homes:
+    for home in chain([module], (each for each in [*sys.modules] if _has_moved(each, module))):
         found: Any = sys.modules.get(home)
         for step in name.split("."):
             found = getattr(found, "__dict__", {}).get(step)

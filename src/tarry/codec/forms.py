@@ -37,6 +37,11 @@ def checksum(words: Iterable[str]) -> int:
     return zlib.crc32(" ".join(words).encode(errors="replace"))
 
 
+def _types_of(cls: type, fields: Sequence[str]) -> int:
+    hints = annotations.fields_of(cls)
+    return checksum(annotations.outline(hints[name]) for name in fields)
+
+
 class Form:
     """A class whose instances are each one value, from which `make` gives them back."""
 
@@ -161,8 +166,7 @@ class _NamedTuple(_Subclass):
         self.fields = cls._fields
 
     def types(self, fields: Sequence[str]) -> int:
-        hints = annotations.fields_of(self.cls)
-        return checksum(annotations.outline(hints[name]) for name in fields)
+        return _types_of(self.cls, fields)
 
     def can_add(self, field: str) -> bool:
         return field in getattr(self.cls, "_field_defaults", ())
@@ -185,8 +189,7 @@ class _Dataclass(_Stateful):
     def __init__(self, cls: Any) -> None:
         object.__new__(cls)  # refuses one that also has a built-in type's contents
         self.cls = cls
-        self._hints = annotations.fields_of(cls)
-        self.fields = tuple(self._hints)
+        self.fields = tuple(annotations.fields_of(cls))
         self.setup = checksum(self._names_in_setup())
         self._getters = [attrgetter(name) for name in self.fields]
         self._names = frozenset(self.fields)
@@ -196,7 +199,7 @@ class _Dataclass(_Stateful):
         return [name for each in setups for name in _names_in(each)]
 
     def types(self, fields: Sequence[str]) -> int:
-        return checksum(annotations.outline(self._hints[name]) for name in fields)
+        return _types_of(self.cls, fields)
 
     def _default(self, name: str) -> tuple[Any, Any]:
         """The field's default and its factory. It has at most one."""
@@ -261,10 +264,11 @@ class _Dataclass(_Stateful):
         states = wire.as_dicts(heading.fields, table.columns, len(table.rows))
         variants = table.variants or [[]]
         made: list[Any] = []
-        if heading.fields != self.fields or heading.setup != self.setup or table.remade:
+        has_changed = heading.fields != self.fields or heading.setup != self.setup
+        if has_changed or table.remade:
             # The class has changed, or some state was not stored. It fills in what is missing.
             made = [self._made_by_class(state) if self.setup else None for state in states]
-            if self.setup and (heading.fields != self.fields or heading.setup != self.setup):
+            if self.setup and has_changed:
                 for state, instance in zip(states, made, strict=True):
                     self._check_derived(state, instance)
             states = [*map(self._completed, states, made)]

@@ -64,8 +64,7 @@ class Roster:
 
     def named(self, heading: wire.Heading) -> list[Form]:
         named = [cls for cls, name in self.names.items() if name == heading.name]
-        short = heading.name.rstrip("'").rpartition(".")[2]
-        named = named or [cls for cls in self.names if cls.__name__ == short]
+        named = named or [cls for cls in self.names if cls.__name__ == heading.class_name]
         return [*filter(None, map(form_of, named))]
 
     def lookalikes(self, heading: wire.Heading) -> list[Form]:

@@ -18,7 +18,7 @@ from tarry.model.events import FORMAT
 
 _Parameter = inspect.Parameter
 _split = msgpack.Decoder(dict[str, Raw]).decode
-_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
+VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 Args = tuple[Any, ...]
 
 
@@ -112,7 +112,7 @@ class Signature:
     def without_first(self) -> "Signature":
         """For when something other than the caller supplies the first argument."""
         first, *rest = self.parameters.values()
-        return self if first.kind in _VARIADIC else self.with_parameters(rest)
+        return self if first.kind in VARIADIC else self.with_parameters(rest)
 
     # Resolved at first use, when the classes named further down the module exist.
     @cached_property
@@ -146,7 +146,7 @@ class Signature:
         return [
             name
             for name, parameter in self.parameters.items()
-            if parameter.default is _Parameter.empty and parameter.kind not in _VARIADIC
+            if parameter.default is _Parameter.empty and parameter.kind not in VARIADIC
         ]
 
     def _bind(self, args: Args, kwargs: Mapping[str, Any], defaults: bool) -> dict[str, Any]:

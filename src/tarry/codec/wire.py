@@ -61,6 +61,11 @@ class Heading(Struct, array_like=True, frozen=True, omit_defaults=True, gc=False
     variant: tuple[str, ...] = ()
     defaulted: tuple[str, ...] = ()
 
+    @property
+    def class_name(self) -> str:
+        """Without what told it from its namesakes."""
+        return self.name.rstrip("'").rpartition(".")[2]
+
 
 class Table(Struct, array_like=True, omit_defaults=True, gc=False):
     """Instances of one class."""

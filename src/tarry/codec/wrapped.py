@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tarry.codec.signature import Args, Signature, same_values
+from tarry.codec.signature import VARIADIC, Args, Signature, same_values
 from tarry.errors import ArgumentError, SerializationError, TypeValidationError
 
 _Parameter = inspect.Parameter
-_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 _MISFITS = (SerializationError, TypeValidationError)
 _MOST_SUPPLIED = 3  # leading arguments
 _SUPPLIED: Any = object()
@@ -128,7 +127,7 @@ def _loosened(parameters: Mapping[str, _Parameter]) -> list[_Parameter]:
     """All optional, and with room for arguments that the decorator keeps for itself."""
     loose = [
         each.replace(default=_SUPPLIED)
-        if each.default is _Parameter.empty and each.kind not in _VARIADIC
+        if each.default is _Parameter.empty and each.kind not in VARIADIC
         else each
         for each in _with_keywords(parameters)
     ]

@@ -146,7 +146,9 @@ class StepSpec:
     ) -> tuple[CallForm, bytes]:
         if not signature.is_wrapped:
             return signature, signature.encode(args, kwargs)
-        return self._wrapped.setdefault(signature, Wrapped(signature)).encode(args, kwargs)
+        if signature not in self._wrapped:
+            self._wrapped[signature] = Wrapped(signature)
+        return self._wrapped[signature].encode(args, kwargs)
 
     def encode_call_in_format_1(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
         older = self.signature.encode_as_format_1(args, kwargs)
