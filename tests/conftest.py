@@ -69,10 +69,13 @@ def wf():
 
 @pytest.fixture
 def worker(wf, store, max_resident):
-    """`async with worker():` runs `wf` on each store, resident and replayed at every wake."""
+    """`async with worker():` runs `wf` on each store, resident and replayed at every wake.
+
+    A run that diverges fails at once, unless the test gives a `stall_limit`.
+    """
 
     def make(workflows=wf, **settings):
-        settings = {"max_resident": max_resident, "grace": 0} | settings
+        settings = {"max_resident": max_resident, "grace": 0, "stall_limit": 0} | settings
         return tarry.Worker(workflows, store, **settings)
 
     return make

@@ -7,12 +7,12 @@ from tarry.client.blocking import SyncClient, connect_sync
 from tarry.client.connection import Client, connect
 from tarry.client.hooks import BaseHook, HookEvent
 from tarry.client.http import WebhookRequest, WebhookResponse
+from tarry.client.info import RunInfo
+from tarry.client.listing import list_runs
 from tarry.client.messages import ResumeMessage
 from tarry.client.runs import (
     Run,
-    RunInfo,
     get_run,
-    list_runs,
     remove_attributes,
     set_attributes,
     start,
@@ -59,6 +59,8 @@ from tarry.runtime.api import (
     continue_as_new,
     get_step_metadata,
     get_workflow_metadata,
+    in_workflow,
+    is_replaying,
     logger,
     now,
     patched,
@@ -126,6 +128,8 @@ __all__ = [
     "get_step_metadata",
     "get_workflow_metadata",
     "get_writable",
+    "in_workflow",
+    "is_replaying",
     "list_runs",
     "logger",
     "now",

@@ -60,6 +60,9 @@ class NondeterminismError(TarryError):
 class ReplayDivergenceError(NondeterminismError):
     """Today's code does not do what a run's log records."""
 
+    seq: int | None = None  # the event at which it does not
+    outline: str = ""  # the difference, with no value or token in it
+
 
 class StoreError(TarryError):
     """The store cannot be opened, reached or written."""

@@ -7,7 +7,7 @@ from tarry.actors.run.actor import _ACTIONS
 from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.inbox import Inbox
 from tarry.model import bounds, events, inbox
-from tarry.model.choices import NO_CHOICES, Choices
+from tarry.model.choices import Choices
 from tarry.model.commands import CancelChildren, Closing, DisposeHook
 from tarry.runtime.machine import Output
 from tarry.store.rows import RunRow
@@ -39,10 +39,11 @@ def walk(phase, cues):
         ("resting", "wake wake due", "turning", "end_rest nothing turn"),
         (
             "replaying",
-            "diverged committed cannot_go_on",
-            "failing",
-            "hand_over read_hand_over fail",
+            "refused committed nothing_to_write wake committed ended",
+            "gone",
+            "hold read_hold nothing write_hold read_hold leave",
         ),
+        ("flushing", "stale taken paused", "holding", "retake load hold"),
     ],
 )
 def test_the_ways_through_the_cycle(first, cues, last, actions):
@@ -62,7 +63,7 @@ def test_every_phase_is_reached_and_can_be_left_and_every_name_is_used():
 
 def test_a_write_that_fails_or_is_stale_always_leads_to_taking_the_run_again():
     assert {walk(phase, "store_failed due")[0] for phase in ALIVE} == {Phase.TAKING}
-    writing = (Phase.FLUSHING, Phase.HANDING_OVER, Phase.FAILING, Phase.RELEASING)
+    writing = (Phase.FLUSHING, Phase.HOLDING, Phase.FAILING, Phase.RELEASING)
     assert {walk(phase, "stale") for phase in writing} == {(Phase.TAKING, "retake")}
 
 
@@ -119,7 +120,7 @@ def flush_after(*pages, **output):
     run = RunRow("run", "flow", "running", 0, b"", buffered=1)
     created = events.RunCreated(0, 0, "flow", b"", b"")
     standing = Output(created, {}, (), **{"buffered": 1} | output)
-    committed, held = flushes.Committed(run, NO_CHOICES), inbox_after(*pages)
+    committed, held = flushes.Committed(run, None), inbox_after(*pages)
     return flushes.next_flush(committed, standing, held, taken=[], step_starts=[], now=50)
 
 

@@ -41,7 +41,7 @@ def release(calls, *, bad):
     return wf
 
 
-async def test_a_bad_deploy_is_caught_and_after_a_rollback_loses_no_payload(cli, store):
+async def test_a_bad_deploy_is_caught_and_the_runs_that_it_failed_can_be_retried(cli, store):
     calls = []
     good, bad = release(calls, bad=False), release(calls, bad=True)
     async with tarry.Worker(good, store):
@@ -62,7 +62,7 @@ async def test_a_bad_deploy_is_caught_and_after_a_rollback_loses_no_payload(cli,
 
     for order in "ab":  # accepted between the two releases
         await cli("resume", order, '{"cents": 2}')
-    async with tarry.Worker(bad, store):
+    async with tarry.Worker(bad, store, stall_limit=0):
         for run in (alone, parent):
             await until_logged(run, "run_failed")
         assert "has ended" in await cli.refusal("resume", "a", '{"cents": 3}')
@@ -82,7 +82,8 @@ async def test_check_names_the_runs_whose_workflow_is_gone(local):
     async with tarry.connect(local.store):
         await tarry.start(release([], bad=False).workflows["collect"], "a")
     empty = local.app(tarry.Workflows())
-    assert "Not checked: 1 run of collect" in (await local("check", empty)).stdout
+    assert "Not checked: 1 run of collect" in (await local("check", empty, code=1)).stdout
+    await local("check", empty, "--no-strict")
     assert (await local.json("check", empty, "--strict", code=1))["undefined"] == {"collect": 1}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import tarry
 from tarry.model.commands import CreateHook
-from tarry.runtime.hooks import generate_token
+from tarry.model.ids import generate_token
 from tarry.runtime.machine import Machine, News
 from tarry.store.rules.starting import Start
 from tests.hooks.support import Note, Tap, carries, life, outcome, owner, started

@@ -165,7 +165,7 @@ async def test_run_fails_when_every_live_worker_diverges_from_it(cluster):
     run = await tarry.start(app.hold, "deploy")
     await until_logged(run, "hook_created")
     await old.kill()
-    await asyncio.gather(cluster.worker("changed"), cluster.worker("changed"))
+    await asyncio.gather(*(cluster.worker("changed", stall_limit=0) for _ in range(2)))
     with pytest.raises(tarry.WorkflowRunFailedError) as failure:
         await result(run)
     assert failure.value.error_code == "REPLAY_DIVERGENCE"

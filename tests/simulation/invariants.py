@@ -7,7 +7,7 @@ from tarry.codec import decoding
 from tarry.errors import ReplayDivergenceError
 from tarry.model import events
 from tarry.model.clock import SECOND
-from tarry.runtime.hooks import generate_token
+from tarry.model.ids import generate_token
 from tarry.runtime.machine import Machine, News
 from tests.simulation import workflows
 

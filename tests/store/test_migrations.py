@@ -18,6 +18,8 @@ from tests.support.databases import TABLES, is_sqlite, path_of, query, run_scrip
 from tests.support.older import make_format_1
 from tests.support.waiting import until
 
+NEW_TABLES = ("stream_writes", "pieces", "counters")
+
 
 async def version(store):
     asking = "PRAGMA user_version" if is_sqlite(store) else "SELECT version FROM tarry.format"
@@ -93,7 +95,7 @@ async def test_the_command_migrates_once_and_keeps_every_row(old_store, cli):
         found = await query(old_store, f"SELECT {columns} FROM tarry.{table.table}", format)
         return sorted(row for row in found if table.table != "chunks" or row[2] >= 0)
 
-    kept = [table for table in TABLES if table.table not in ("stream_writes", "pieces")]
+    kept = [table for table in TABLES if table.table not in NEW_TABLES]
     before = [await rows(table, 1) for table in kept]
     assert "from format 1 to format 2" in (await cli("migrate")).stdout
     assert [await rows(table, FORMAT) for table in kept] == before
@@ -137,7 +139,7 @@ async def test_a_worker_that_waits_to_migrate_stops_at_a_signal(old_store, tmp_p
 
 
 async def test_every_statement_of_an_older_client_that_is_still_open_fails(old_store, cli):
-    names = [table.table for table in TABLES if table.table not in ("stream_writes", "pieces")]
+    names = [table.table for table in TABLES if table.table not in NEW_TABLES]
     statements = [spelt_for(old_store, f"DELETE FROM tarry.{n} WHERE 1 = 0", 1) for n in names]
     if is_sqlite(old_store):
         with closing(sqlite3.connect(path_of(old_store), isolation_level=None)) as older:

@@ -82,7 +82,7 @@ async def test_cancel_and_terminate_end_a_run_with_the_reason(http):
         assert (ending.reason, ending.terminated) == ("sent twice", action == "terminate")
         assert "sent twice" in Html(await http.get(f"/runs/{run.run_id}")).text
     refused = await http.post(f"/runs/{run.run_id}/retry")
-    assert "only a failed run is retried" in Html(refused, 409).text
+    assert "only a failed or stalled run is retried" in Html(refused, 409).text
 
 
 async def test_retry_needs_force_if_steps_ran_after_the_failure(wf, store):

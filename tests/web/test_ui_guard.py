@@ -83,7 +83,7 @@ async def test_reading_changes_nothing(sqlite_store, method):
         shown = Html(await http.get(f"/runs/{run.run_id}"))
         filled = shown.hidden() | {"json": '{"approved": true, "amount": 1}'}
         addresses = set(shown.values("action"))
-        assert len(addresses) == 3
+        assert len(addresses) == 4
         for address in addresses | {each for each in shown.values("href") if each[0] == "/"}:
             answer = await http.request(method, f"http://localhost{address}", params=filled)
             assert answer.status_code == (404 if address in addresses else 200)

@@ -1,4 +1,4 @@
-"""The commands that change runs: `cancel`, `terminate`, `retry` and `prune`."""
+"""The commands that change runs: from `cancel` to `rewind`, and `prune`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,8 +8,8 @@ import click
 
 from tarry.cli import output
 from tarry.cli.parameters import BAD_NEWS, TEXT, Checked, find_all, json_option, on_store
+from tarry.client import reviving
 from tarry.client.runs import get_run
-from tarry.client.runs import retry as retry_run
 from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
@@ -53,7 +53,7 @@ async def terminate(
     )
 
 
-@click.command()
+@click.command(short_help="Revive failed runs, or try stalled ones now.")
 @click.argument("prefixes", metavar="[RUN]...", nargs=-1)
 @click.option("--diverged", is_flag=True, help="Every run that a bad deploy failed.")
 @click.option("--force", is_flag=True, help="Even if steps ran after the failure.")
@@ -62,7 +62,7 @@ async def terminate(
 async def retry(
     store: Store, prefixes: tuple[str, ...], diverged: bool, force: bool, as_json: bool
 ) -> int | None:
-    """Revive failed runs, from where each failure began."""
+    """Revive failed runs, from where each failure began, or try stalled runs now."""
     if bool(prefixes) == diverged:
         raise UsageError("Name the runs to retry, or give --diverged, but not both.")
     found = await (runs.failed_by_deploy(store) if diverged else find_all(store, prefixes))
@@ -70,7 +70,42 @@ async def retry(
         output.note("No run has failed by divergence.")
     # Newest first, so that a parent finds its child alive again.
     found.sort(key=lambda run: run.created_at, reverse=True)
-    return await _each(found, partial(retry_run, store, force=force), "revived", as_json)
+    return await _each(found, partial(reviving.retry, store, force=force), "revived", as_json)
+
+
+@click.command(short_help="Hold runs until they are unpaused.")
+@_runs_argument
+@click.option("--reason", type=TEXT, help="Shown while the run is paused.")
+@json_option
+@on_store
+async def pause(
+    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
+) -> int | None:
+    """Hold runs. Their running steps finish, and payloads are kept for them."""
+    found = await find_all(store, prefixes)
+    return await _each(found, lambda run: get_run(run.id).pause(reason), "paused", as_json)
+
+
+@click.command()
+@_runs_argument
+@json_option
+@on_store
+async def unpause(store: Store, prefixes: tuple[str, ...], as_json: bool) -> int | None:
+    """Let paused runs go on."""
+    found = await find_all(store, prefixes)
+    return await _each(found, lambda run: get_run(run.id).unpause(), "unpaused", as_json)
+
+
+@click.command(short_help="Take a run back to just before an event.")
+@click.argument("prefix", metavar="RUN")
+@click.argument("seq", type=click.IntRange(0))
+@click.option("--force", is_flag=True, help="Even if steps, children, sends or replies follow.")
+@json_option
+@on_store
+async def rewind(store: Store, prefix: str, seq: int, force: bool, as_json: bool) -> int | None:
+    """Have an ended, stalled or paused run go on from just before the event SEQ."""
+    act = partial(reviving.rewind, store, seq=seq, force=force)
+    return await _each([await runs.find(store, prefix)], act, "rewound", as_json)
 
 
 async def _each(

@@ -6,18 +6,22 @@ import click
 
 from tarry.cli import output, parameters
 from tarry.cli.output import Cell
-from tarry.cli.parameters import BAD_NEWS, TEXT, json_option, on_store
+from tarry.cli.parameters import BAD_NEWS, MOMENT, TEXT, json_option, on_store
 from tarry.cli.showing import pairs
 from tarry.client import checking
 from tarry.errors import HookNotFoundError, UsageError
 from tarry.model.events import RunStatus
 from tarry.operating import health as store_health
 from tarry.operating import hooks as tokens
-from tarry.operating.runs import RunView, find
+from tarry.operating.runs import RunView, find, listed
 from tarry.operating.values import as_text
 from tarry.store import listing
 from tarry.store.store import Store
 
+_WORKER_HEADINGS = (
+    *("WORKER", "STATE", "PROCESS", "BUILD", "RELEASE"),
+    *("RESUMES", "STARTED", "RUNS", "WORKFLOWS"),
+)
 _limit_option = click.option(
     "--limit", type=click.IntRange(1, 10**9), default=50, help="How many to list."
 )
@@ -28,6 +32,9 @@ _limit_option = click.option(
 @click.option("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
 @click.option("--key", type=parameters.name("start key"), help="The key that it was started with.")
 @parameters.attributes_option("Only runs with this attribute. May be repeated.")
+@click.option("--parent", metavar="RUN", help="Only that run's children.")
+@click.option("--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago.")
+@click.option("--until", type=MOMENT, help="Created before then.")
 @_limit_option
 @click.option("--after", metavar="RUN", help="Go on from the last run of an earlier list.")
 @json_option
@@ -35,6 +42,10 @@ _limit_option = click.option(
 async def runs(
     store: Store,
     status: RunStatus | None,
+    workflow: str | None,
+    parent: str | None,
+    since: int | None,
+    until: int | None,
     limit: int,
     after: str | None,
     as_json: bool,
@@ -43,23 +54,31 @@ async def runs(
     """List runs, newest first."""
     if status is not None:
         filters["statuses"] = (status,)
+    if workflow is not None:
+        filters["workflows"] = (workflow,)
+    if parent is not None:
+        filters["parent"] = (await find(store, parent)).id
+    before = listing.NEWEST if until is None else (until, "")
     if after is not None:
         last = await find(store, after)
-        filters["before"] = last.created_at, last.id
-    found = [RunView.of(run) async for run in listing.runs(store, limit=limit + 1, **filters)]
+        before = min(before, (last.created_at, last.id))
+    found = await listed(store, limit=limit + 1, since=since or 0, before=before, **filters)
     if as_json:
         output.as_json(found[:limit])
     elif not found:
         output.note("No runs match.")
     else:
         headings = ("RUN", "WORKFLOW", "STATUS", "CREATED", "ENDED", "ATTRIBUTES")
-        output.table(headings, map(_run_row, found[:limit]))
+        has_errors = any(run.error for run in found[:limit])
+        output.table((*headings, "ERROR" if has_errors else ""), map(_run_row, found[:limit]))
     if len(found) > limit:
         output.note(f"There are more: add --after {found[limit - 1].run_id}, or raise --limit.")
 
 
 def _run_row(run: RunView) -> tuple[Cell, ...]:
-    return run.run_id, run.workflow, run.status, run.created_at, run.ended_at, pairs(run.attributes)
+    error = "" if run.error is None else "{type}: {message}".format_map(run.error)
+    facts = run.run_id, run.workflow, run.status, run.created_at, run.ended_at
+    return *facts, pairs(run.attributes), error
 
 
 @click.command(short_help="List the tokens in use, or look into one.")
@@ -158,11 +177,11 @@ async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool)
     return None if arrival.accepted else BAD_NEWS
 
 
-@click.command()
+@click.command(short_help="Print the workers, the backlog and the stalled runs.")
 @json_option
 @on_store
 async def health(store: Store, as_json: bool) -> int | None:
-    """Print the workers and the backlog. Exit 1 if no live worker can take some runs."""
+    """Print the workers and the backlog. Exit 1 if a run is stalled, or no worker can take it."""
     report = await store_health.health(store)
     if as_json:
         output.as_json(report)
@@ -180,10 +199,16 @@ def _print_health(report: store_health.StoreHealth) -> None:
     output.line()
     if report.workers:
         output.table(
-            ("WORKER", "STATE", "PROCESS", "RELEASE", "RESUMES", "STARTED", "RUNS", "WORKFLOWS"),
+            _WORKER_HEADINGS,
             [
                 (
-                    *(each.worker_id, each.state, f"{each.host}:{each.pid}", each.release),
+                    *(
+                        each.worker_id,
+                        each.state,
+                        f"{each.host}:{each.pid}",
+                        each.build,
+                        each.release,
+                    ),
                     *(f"v{each.resume_version}", each.started_at, bounded(each.runs)),
                     " ".join(each.workflows),
                 )
@@ -195,15 +220,25 @@ def _print_health(report: store_health.StoreHealth) -> None:
     if report.backlog:
         output.line()
         output.table(
-            ("WORKFLOW", "UNFINISHED", "DUE", "DUE SINCE", "WORKERS"),
+            ("WORKFLOW", "UNFINISHED", "STALLED", "DUE", "DUE SINCE", "WORKERS"),
             [
-                (e.workflow, bounded(e.unfinished), bounded(e.due), e.oldest_due, e.workers)
+                (
+                    e.workflow,
+                    *map(bounded, (e.unfinished, e.stalled, e.due)),
+                    e.oldest_due,
+                    e.workers,
+                )
                 for e in report.backlog
             ],
         )
     if report.stranded:
         output.line()
         output.line(f"No live worker can take the runs of: {', '.join(report.stranded)}")
+    for workflow, stall in report.stalls.items():
+        output.line()
+        output.line(f"Runs of {workflow} are stalled. The newest is {stall.run_id}:")
+        for text in (stall.cause, stall.builds, stall.advice):
+            output.line(f"  {text}")
 
 
 @click.command(short_help="Print runs' logs, for replay in tests.")

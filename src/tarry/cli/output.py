@@ -13,8 +13,12 @@ import msgspec
 Cell = str | int | datetime | None
 _COLOURS = {
     **dict.fromkeys(("completed", "live", "run_completed"), "green"),
-    **dict.fromkeys(("failed", "dead", "run_failed", "step_failed", "hook_conflict"), "red"),
-    **dict.fromkeys(("cancelled", "draining", "run_cancelled", "step_retrying"), "yellow"),
+    **dict.fromkeys(
+        ("failed", "stalled", "dead", "run_failed", "step_failed", "hook_conflict"), "red"
+    ),
+    **dict.fromkeys(
+        ("cancelled", "paused", "draining", "run_cancelled", "step_retrying"), "yellow"
+    ),
     **dict.fromkeys(("running", "hook_received"), "cyan"),
 }
 _GAP = "  "

@@ -5,6 +5,8 @@ import functools
 import os
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import click
 from tarry.client.connection import Client
 from tarry.errors import TarryError, UsageError
 from tarry.model import durations, limits
+from tarry.model.clock import Clock, to_micros
 from tarry.operating import json_input, runs
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
@@ -37,6 +40,19 @@ class Checked(click.types.StringParamType):
 def _duration(text: str) -> str:
     durations.parse(text)
     return text
+
+
+def _moment(text: str) -> int:
+    """A time, or a length of time before now."""
+    with suppress(ValueError):
+        when = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
+        return to_micros(when if when.tzinfo else when.replace(tzinfo=UTC))
+    with suppress(UsageError):
+        if any(each.isalpha() for each in text):
+            return Clock().now() - durations.parse(text.strip().removesuffix("ago")).micros
+    raise UsageError(
+        f"{text!r:.80} is no time. Write it as '2027-01-31 09:00', in UTC, or as '2h'."
+    )
 
 
 def _text(text: str) -> str:
@@ -83,6 +99,7 @@ def name(what: str) -> Checked:
 
 
 DURATION = Checked("duration", _duration)
+MOMENT = Checked("time", _moment)
 TEXT = Checked("text", _text)
 ADDRESS = Checked("host:port", _address)
 

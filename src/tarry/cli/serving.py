@@ -38,6 +38,15 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
     default=f"{Settings.grace:g}s",
     help="How long running steps get to finish when it stops.",
 )
+@click.option(
+    "--stall-limit",
+    type=DURATION,
+    default=f"{Settings.stall_limit / 86400:g}d",
+    help="How long a run may stay stalled before it fails.",
+)
+@click.option(
+    "--build", help="Names the code.  [default: $TARRY_BUILD, else a digest of the source]"
+)
 @click.option("--webhooks", type=ADDRESS, help="Also serve webhooks there.")
 @click.option(
     "--log-format", "form", type=click.Choice(["console", "json"]), help="[default: console]"
@@ -78,7 +87,7 @@ def worker(
 @store_option
 @click.option("--host", default="127.0.0.1")
 @click.option("--port", type=click.IntRange(0, 2**16 - 1), default=8787, help="0 picks a free one.")
-@click.option("--read-only", is_flag=True, help="Leave out resume, cancel, terminate and retry.")
+@click.option("--read-only", is_flag=True, help="Leave out all that changes a run.")
 def ui(store: str | None, host: str, port: int, read_only: bool) -> None:
     """Serve the web page, and print its secret link."""
     from tarry.web.ui import serve

@@ -50,7 +50,7 @@ async def show(
         output.as_json(fields.pop("run") | fields | {"events": events})
         return
     output.table(None, [(label, value) for label, value in _facts(summary) if value is not None])
-    if summary.error and summary.error["traceback"]:
+    if summary.error and "\n" in summary.error["traceback"].strip():  # else it says nothing more
         output.line()
         for text in output.escape_lines(summary.error["traceback"]):
             output.line(f"    {text}")
@@ -65,6 +65,12 @@ async def show(
 def _facts(summary: runs.Summary) -> Iterator[tuple[str, Cell]]:
     run = summary.run
     yield from [("Run", run.run_id), ("Workflow", run.workflow), ("Status", run.status)]
+    if stall := summary.stall:
+        yield "Stalled", stall.since
+        yield from [("Cause", stall.cause), ("Builds", stall.builds)]
+        yield from [("What to do", stall.advice), ("Fails at", stall.fails_at)]
+    if pause := summary.pause:
+        yield from [("Paused", pause.since), ("Paused as", pause.reason)]
     for wait in summary.waiting_for[:_MOST_WAITS]:
         yield "Waiting for", _describe(wait)
     if len(summary.waiting_for) > _MOST_WAITS:
@@ -72,6 +78,7 @@ def _facts(summary: runs.Summary) -> Iterator[tuple[str, Cell]]:
     if summary.looked_from:
         yield "Not listed", f"steps, timers and runs awaited before event {summary.looked_from}"
     yield from [("Created", run.created_at), ("Ended", run.ended_at), ("Worker", run.worker_id)]
+    yield from [("First build", run.first_build), ("Last build", run.last_build)]
     yield from [("Key", run.key), ("Parent", run.parent_run_id)]
     yield "Attributes", pairs(run.attributes) or None
     yield "Arguments", as_text(summary.arguments)

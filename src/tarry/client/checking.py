@@ -4,7 +4,7 @@ import asyncio
 import base64
 from collections.abc import AsyncIterable, Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import DecodeError, convert
 
@@ -12,12 +12,19 @@ from tarry.codec.wire import pack
 from tarry.errors import SerializationError
 from tarry.model.choices import Choices, Pin
 from tarry.model.events import FORMAT, AnyEvent, HookCreated, RunCreated, decode_events
-from tarry.runtime.hooks import TokenMaker, generate_token
-from tarry.runtime.machine import Machine
+from tarry.model.ids import generate_token
+from tarry.runtime.hooks import TokenMaker
+from tarry.runtime.machine import Machine, Output
+from tarry.runtime.slips import Slip
 from tarry.runtime.specs import WorkflowSpec
 from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
+
+
+class Replayed(NamedTuple):
+    slip: Slip | None  # that the body then ends with
+    payload_shapes: dict[str, str]  # by the id of each live hook
 
 
 async def export(store: Store, run: RunRow) -> dict[str, Any]:
@@ -36,7 +43,7 @@ async def export(store: Store, run: RunRow) -> dict[str, Any]:
     }
 
 
-async def check_stored(store: Store, run: RunRow, workflow: WorkflowSpec) -> None:
+async def check_stored(store: Store, run: RunRow, workflow: WorkflowSpec) -> Replayed:
     """Raises ReplayDivergenceError if the workflow no longer does what the run's log records."""
     make_machine = partial(
         Machine,
@@ -47,7 +54,7 @@ async def check_stored(store: Store, run: RunRow, workflow: WorkflowSpec) -> Non
         applied=run.applied,
         choices=run.extras().choices(),
     )
-    await _replay(make_machine, reading.log(store, run))
+    return await _replay(make_machine, reading.log(store, run))
 
 
 async def check_exported(exported: Mapping[str, Any], workflow: WorkflowSpec) -> None:
@@ -93,18 +100,16 @@ def _tokens_as_logged(events: list[AnyEvent]) -> TokenMaker:
 
 async def _replay(
     make_machine: Callable[[Any], Machine], pages: AsyncIterable[list[AnyEvent]]
-) -> None:
+) -> Replayed:
     loop, machine = asyncio.get_running_loop(), None
 
-    def apply(machine: Machine, page: list[AnyEvent], applied: asyncio.Future[None]) -> None:
+    def apply(machine: Machine, page: list[AnyEvent], applied: asyncio.Future[Output]) -> None:
         if applied.cancelled():
             return
         try:
-            machine.advance(page)
+            applied.set_result(machine.advance(page))
         except Exception as error:
             applied.set_exception(error)
-        else:
-            applied.set_result(None)
 
     try:
         async for page in pages:
@@ -112,7 +117,9 @@ async def _replay(
             # From a plain callback, as a body's tasks cannot be stepped from inside this task.
             applied = loop.create_future()
             loop.call_soon(apply, machine, page, applied)
-            await applied
+            output = await applied
+        assert machine is not None
+        return Replayed(output.slip, machine.payload_shapes())
     finally:
         if machine is not None:
             loop.call_soon(machine.drop)

@@ -1,34 +1,31 @@
 """Starting runs, and the calls on one."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import AsyncGenerator, Mapping
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from msgspec import Raw
 
-from tarry.client import connection, streams
+from tarry.client import connection, reviving, streams
 from tarry.client.connection import Client, on_client, perform
-from tarry.codec import comparing, decoding, wire
+from tarry.client.info import RunInfo
+from tarry.codec import comparing, wire
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
-from tarry.errors import ContextError, HookConflictError, LimitError, UsageError
+from tarry.errors import ContextError, FatalError, LimitError, UsageError
 from tarry.model import events, limits
-from tarry.model.clock import to_datetime, to_micros
 from tarry.model.commands import RunState
 from tarry.model.events import AnyEvent, RunStatus
-from tarry.model.failure import Failure
-from tarry.runtime import endings
+from tarry.runtime import endings, slips
 from tarry.runtime.current import StepScope, body_or_none, whose
 from tarry.runtime.definitions import Workflow
-from tarry.store import listing, reading
+from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.rules.attributes import Inspect, SetAttributes
 from tarry.store.rules.ending import AwaitRun, Cancel
-from tarry.store.rules.retry import Retry
+from tarry.store.rules.pausing import Pause, Unpause
 from tarry.store.rules.starting import Start
-from tarry.store.store import Store
+from tarry.store.tx.request import Request
 from tarry.store.waking.notices import RunLeft
 
 P = ParamSpec("P")
@@ -60,6 +57,9 @@ class Run(Generic[T]):
     async def attributes(self) -> dict[str, str]:
         return (await self._inspect()).attributes
 
+    async def info(self) -> RunInfo:
+        return await on_client(_info, self.run_id)
+
     async def _inspect(self) -> RunState:
         if body_or_none():
             return await perform(Inspect(self.run_id), run_id=self.run_id)
@@ -77,7 +77,11 @@ class Run(Generic[T]):
             if not isinstance(ending, events.RunCompleted):
                 raise endings.error_of(self.run_id, ending)
             result = ending.result
-        return self._codec.decode(result, "the run's result")  # type: ignore[no-any-return]
+        try:
+            return self._codec.decode(result, "the run's result")  # type: ignore[no-any-return]
+        except FatalError as error:
+            slips.mark_unreadable(error)
+            raise
 
     async def events(self) -> list[AnyEvent]:
         """The run's current log."""
@@ -93,8 +97,19 @@ class Run(Generic[T]):
         await perform(request, run_id=self.run_id, terminate=True)
 
     async def retry(self, *, force: bool = False) -> None:
-        """Revives a failed run from where its failure began."""
+        """Revives a failed run from where its failure began, or tries a stalled one now."""
         await on_client(_retry, self.run_id, force)
+
+    async def pause(self, reason: str | None = None) -> None:
+        """Holds the run. Its running steps finish and are recorded, and no other begins."""
+        await on_client(_call, Pause(self.run_id, _checked(reason)))
+
+    async def unpause(self) -> None:
+        await on_client(_call, Unpause(self.run_id))
+
+    async def rewind(self, seq: int, force: bool = False) -> None:
+        """Has an ended, stalled or paused run go on from just before that event."""
+        await on_client(_rewind, self.run_id, seq, force)
 
     def readable(
         self, *, type: Any = None, namespace: str | None = None, start_index: int | None = None
@@ -144,27 +159,21 @@ async def _ending(client: Client, run_id: str) -> events.Ending:
             await watch.wait()
 
 
+async def _info(client: Client, run_id: str) -> RunInfo:
+    run = await reading.run(client.store, run_id)
+    return RunInfo.of(run, (await reading.failures(client.store, [run])).get(run.id))
+
+
+async def _call(client: Client, request: Request[None]) -> None:
+    await client.store.call(request)
+
+
 async def _retry(client: Client, run_id: str, force: bool) -> None:
-    await retry(client.store, await reading.run(client.store, run_id), force=force)
+    await reviving.retry(client.store, await reading.run(client.store, run_id), force=force)
 
 
-async def retry(store: Store, run: RunRow, *, force: bool) -> None:
-    """Does nothing if the run has been revived since that row was read."""
-    ending = await reading.ending(store, run.id)
-    tokens = _in_conflict(ending.failure) if isinstance(ending, events.RunFailed) else set()
-    await store.call(Retry(run.id, force, run.log, tokens))
-
-
-def _in_conflict(failure: Failure) -> set[str]:
-    """The tokens of each HookConflictError that is part of the failure."""
-    related = [failure]
-    for each in related:
-        related += [*each.members, *([each.cause] if each.cause else [])]
-    return {
-        decoding.decode_leniently(each.attributes["token"])
-        for each in related
-        if (each.module, each.name) == (HookConflictError.__module__, HookConflictError.__name__)
-    }
+async def _rewind(client: Client, run_id: str, seq: int, force: bool) -> None:
+    await reviving.rewind(client.store, await reading.run(client.store, run_id), seq, force=force)
 
 
 def start_request(
@@ -183,22 +192,31 @@ async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) 
     request = start_request(workflow, args, kwargs)
     if body := body_or_none():
         # Without the defaults, so that the child may gain a parameter while its parent waits.
-        compared, is_same = _as_logged(workflow, workflow.signature.encode(args, kwargs)), None
-        if body.journal.format == 1 and (
-            older := workflow.signature.encode_as_format_1(args, kwargs)
-        ):
-            is_same = partial(
-                comparing.same_as_unconverted, today=wire.pack(_as_logged(workflow, older))
-            )
-        run_id = await perform(request, is_same, **compared)
+        given, older = workflow.signature.encode(args, kwargs), None
+        if body.journal.format == 1:
+            older = workflow.signature.encode_as_format_1(args, kwargs)
+        is_same = partial(_is_same_start, workflow, given, older)
+        run_id = await perform(request, is_same, **_as_logged(workflow, workflow.name, given))
     else:
         client = connection.current()
         run_id = await client.run(_start(client, request))
     return Run(run_id, workflow.signature.result)
 
 
-def _as_logged(workflow: Workflow[..., Any], arguments: bytes) -> dict[str, Any]:
-    return {"workflow": workflow.name, "arguments": Raw(arguments), "key": workflow.options.key}
+def _as_logged(workflow: Workflow[..., Any], name: str, arguments: bytes) -> dict[str, Any]:
+    return {"workflow": name, "arguments": Raw(arguments), "key": workflow.options.key}
+
+
+def _is_same_start(
+    workflow: Workflow[..., Any], given: bytes, in_format_1: bytes | None, recorded: bytes
+) -> bool:
+    forms = [(comparing.same, given), (comparing.same_as_unconverted, in_format_1)]
+    return any(
+        same(recorded, wire.pack(_as_logged(workflow, name, arguments)))
+        for name in workflow.names
+        for same, arguments in forms
+        if arguments is not None
+    )
 
 
 async def _start(client: Client, request: Start) -> str:
@@ -243,67 +261,3 @@ async def _change_attributes(changes: Mapping[str, str | None], allow_reserved: 
         plain = {str.__str__(key): value and str.__str__(value) for key, value in changes.items()}
         worker = where.worker_id if isinstance(where, StepScope) else None
         await perform(SetAttributes(where.run_id, plain, worker), changes=plain)
-
-
-@dataclass(frozen=True)
-class RunInfo:
-    run_id: str
-    workflow: str
-    status: RunStatus
-    attributes: dict[str, str]
-    key: str | None
-    parent_run_id: str | None
-    created_at: datetime
-    ended_at: datetime | None
-
-    @classmethod
-    def of(cls, run: RunRow) -> "RunInfo":
-        extras = run.extras()
-        return cls(
-            run.id,
-            run.workflow,
-            run.status,
-            extras.attributes,
-            extras.key[0] if extras.key else None,
-            run.parent,
-            to_datetime(run.created_at),
-            None if run.ended_at is None else to_datetime(run.ended_at),
-        )
-
-
-async def list_runs(
-    *,
-    status: RunStatus | None = None,
-    workflow: Workflow[..., Any] | str | None = None,
-    key: str | None = None,
-    attributes: Mapping[str, str] | None = None,
-    limit: int | None = None,
-    after: str | RunInfo | None = None,
-) -> AsyncIterator[RunInfo]:
-    """Runs that match every filter, newest first. `after` is the last run of an earlier listing."""
-    if status is not None and status not in listing.STATUSES:
-        raise UsageError(f"{status!r} is no status. Use one of {', '.join(listing.STATUSES)}.")
-    if limit is not None and (type(limit) is not int or limit < 0):
-        raise UsageError(f"limit must be a whole number from 0, not {limit!r}.")
-    attributes = limits.as_attributes(attributes)
-    limits.check_attributes(attributes, allow_reserved=True)
-    client = connection.current()
-    if not isinstance(after, RunInfo | None):
-        after = RunInfo.of(await on_client(_row, get_run(after).run_id))
-    if not isinstance(workflow, Workflow | None):
-        limits.text_size("workflow name", workflow)
-    found = listing.runs(
-        client.store,
-        statuses=listing.STATUSES if status is None else (status,),
-        workflow=workflow.name if isinstance(workflow, Workflow) else workflow,
-        key=key if key is None else limits.check_name("start key", key),
-        attributes=attributes,
-        limit=limit,
-        before=(2**62, "") if after is None else (to_micros(after.created_at), after.run_id),
-    )
-
-    async def next_run() -> RunRow | None:
-        return await anext(found, None)
-
-    while run := await client.run(next_run()):
-        yield RunInfo.of(run)

@@ -15,7 +15,7 @@ from tarry.runtime.loop import internals
 from tarry.store import formats, reading
 from tarry.store.backend import Backend
 from tarry.store.locations import Location
-from tarry.worker import collector
+from tarry.worker import builds, collector
 from tarry.worker.lease import release
 from tarry.worker.settings import Settings
 from tarry.worker.supervisor import Supervisor
@@ -30,6 +30,7 @@ class Health:
     workflows: list[str]
     resident_runs: int
     running_steps: int
+    build: str
 
 
 class Worker(Client):
@@ -47,6 +48,8 @@ class Worker(Client):
         max_steps: int = Settings.max_steps,
         lease: Duration = Settings.lease,
         grace: Duration = Settings.grace,
+        stall_limit: Duration = Settings.stall_limit,
+        build: str | None = None,
     ) -> None:
         super().__init__(store)
         self._apps = as_list(workflows)
@@ -55,6 +58,8 @@ class Worker(Client):
             max_steps,
             durations.length_in_seconds("lease", lease),
             durations.length_in_seconds("grace", grace),
+            durations.length_in_seconds("stall_limit", stall_limit),
+            builds.name_of(build, by_name(self._apps).values()),
         )
         self._exit = AsyncExitStack()
 
@@ -108,6 +113,7 @@ class Worker(Client):
             workflows=list(supervisor.workflows),
             resident_runs=len(supervisor.residents.by_id),
             running_steps=len(supervisor.runner.attempts),
+            build=supervisor.lease.build,
         )
 
 

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import IntEnum
+from itertools import pairwise
 from typing import Any, NamedTuple
 from uuid import UUID
 
 from tarry.codec import decoding, shapes
 from tarry.codec.typed import codec_for
-from tarry.errors import TypeValidationError
+from tarry.errors import SerializationError, TypeValidationError
 
 _FORMATS = {
     "date-time": datetime,
@@ -24,17 +26,28 @@ _FORMATS = {
     "decimal": Decimal,
 }
 _TYPES = {"boolean": bool, "integer": int, "number": float, "string": str, "null": type(None)}
-_BOUNDS = {
+BOUNDS = {
     "minimum": operator.ge,
     "maximum": operator.le,
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
     **dict.fromkeys(("minLength", "minItems"), lambda value, least: len(value) >= least),
     **dict.fromkeys(("maxLength", "maxItems"), lambda value, most: len(value) <= most),
+    "multipleOf": lambda value, unit: Decimal(str(value)) % Decimal(str(unit)) == 0,
     "pattern": lambda value, pattern: re.search(pattern, value) is not None,
     "enum": lambda value, options: value in options,
     "const": operator.eq,
 }
+
+
+class Rigour(IntEnum):
+    SURE = 0  # only what any class with that schema refuses
+    EXACT = 1  # its bounds and formats too
+    TYPED_IN = 2  # and no field that it lacks
+
+
+class _Doubt(str):
+    """A value under a format that only the class can check."""
 
 
 def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in: bool) -> None:
@@ -44,8 +57,25 @@ def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in
     a run would skip a value that breaks a bound.
     """
     if not schema.get(shapes.OPAQUE):
-        for problem in _Checker(schema.get("$defs", {}), typed_in).slips(value, schema, path):
+        checker = Checker(schema.get("$defs", {}), Rigour.TYPED_IN if typed_in else Rigour.SURE)
+        for problem in checker.slips(value, schema, path):
             raise TypeValidationError(f"The hook takes {schema.get('title')}, but {problem}.")
+
+
+def is_newly_refused(payload: bytes, registered: str, today: str) -> bool:
+    """Whether the schema that a hook was created with accepts the payload, and today's does not."""
+
+    def slips(schema: dict[str, Any], value: Any) -> set[str]:
+        return {*Checker(schema.get("$defs", {}), Rigour.EXACT).slips(value, schema, "payload")}
+
+    then, now = json.loads(registered), json.loads(today)
+    # A default need not be valid, so the payload is also tried without its sender's.
+    for read in (decoding.decode_without_classes, decoding.decode_without_defaults):
+        with suppress(SerializationError):
+            old = slips(then, value := read(payload))
+            if then.get(shapes.OPAQUE) or all(isinstance(each, _Doubt) for each in old):
+                return bool(slips(now, value) - old)
+    return False
 
 
 def check_stored(payload: bytes, schema_text: str) -> None:
@@ -69,15 +99,18 @@ def check_stored_generic(payload: bytes, schema_text: str) -> None:
     check_stored(payload, schema_text)
 
 
-class _Checker(NamedTuple):
+class Checker(NamedTuple):
     definitions: dict[str, Any]
-    typed_in: bool
+    rigour: Rigour
 
     def slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
         schema = shapes.resolve(schema, self.definitions)
-        if isinstance(value, decoding.Unrestored) or ("format" in schema and not self.typed_in):
+        if isinstance(value, decoding.Unrestored) or ("format" in schema and not self.rigour):
             return
-        if options := schema.get("anyOf") or schema.get("oneOf"):
+        if self.rigour is Rigour.EXACT and schema.get("format") not in (None, *_FORMATS):
+            yield _Doubt(f"{path} may not be a valid {schema['format']}")
+            return
+        if options := options_of(schema):
             found = [next(self.slips(value, each, path), "") for each in options]
             if all(found):
                 yield found[0]
@@ -97,15 +130,17 @@ class _Checker(NamedTuple):
                     yield f"{path} is not a valid {name}{hint}"
                 return
         sure_bounds = ("enum",) if name in _TYPES else ()
-        for bound in _BOUNDS if self.typed_in else sure_bounds:
-            with suppress(TypeError, re.error):  # then only the class can tell
-                if bound in schema and not _BOUNDS[bound](value, schema[bound]):
+        for bound in BOUNDS if self.rigour >= Rigour.EXACT else sure_bounds:
+            with suppress(TypeError, ArithmeticError, re.error):  # then only the class can tell
+                if bound in schema and not BOUNDS[bound](value, schema[bound]):
                     problem = "is not one of" if bound == "enum" else f"breaks its {bound},"
                     yield f"{path} {problem} {schema[bound]!r}"
 
     def _item_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
         if not isinstance(value, list | tuple | set | frozenset | deque):
-            if self.typed_in or "items" in schema:  # a named tuple takes a dict too
+            if (
+                self.rigour is Rigour.TYPED_IN or "items" in schema
+            ):  # a named tuple takes a dict too
                 yield f"{path} is not a list"
             return
         first = schema.get("prefixItems", [])
@@ -118,8 +153,10 @@ class _Checker(NamedTuple):
             yield f"{path} is not an object"
             return
         fields = schema.get("properties", {})
-        others = schema.get("additionalProperties", not (self.typed_in and "properties" in schema))
-        names = _field_names(fields)
+        others = schema.get(
+            "additionalProperties", not (self.rigour is Rigour.TYPED_IN and "properties" in schema)
+        )
+        names = field_names(fields)
         for name, item in value.items():
             if isinstance(field := fields.get(names.get(name), others), dict):
                 yield from self.slips(item, field, f"{path}.{name}")
@@ -130,7 +167,16 @@ class _Checker(NamedTuple):
                 yield f"{path}.{name} is missing"
 
 
-def _field_names(fields: dict[str, Any]) -> dict[str, str]:
+def options_of(schema: dict[str, Any]) -> list[dict[str, Any]]:
+    """The members of a union. pydantic puts a decimal's bounds only on its form as a number."""
+    options: list[dict[str, Any]] = schema.get("anyOf") or schema.get("oneOf") or []
+    for place, (number, text) in enumerate(pairwise(options), 1):
+        if text.get("format") == "decimal" and number.get("type") == "number":
+            options = [*options[:place], number | text, *options[place + 1 :]]
+    return options
+
+
+def field_names(fields: dict[str, Any]) -> dict[str, str]:
     """The field that each key stands for."""
     aliases = {alias: name for name in fields for alias in fields[name].get(shapes.ALIASES, ())}
     return {name: name for name in fields} | aliases
@@ -163,4 +209,4 @@ def _item_schemas(options: list[dict[str, Any]], place: int) -> list[Any]:
 
 def _field_schemas(options: list[dict[str, Any]], key: str) -> list[Any]:
     fields = [(each.get("properties", {}), each.get("additionalProperties")) for each in options]
-    return [each.get(_field_names(each).get(key), others) for each, others in fields]
+    return [each.get(field_names(each).get(key), others) for each, others in fields]

@@ -26,6 +26,7 @@ class StartKey(Struct, gc=False):
     # Of the arguments with and without their defaults. If either matches, it is the same call.
     digests: tuple[bytes, bytes]
     is_same: Callable[[RunCreated], bool]  # otherwise this is asked, of the first run
+    aliases: tuple[str, ...] = ()  # of the workflow
 
 
 class NewRun(Struct):
@@ -104,5 +105,6 @@ class Closing(Struct):
     # Token and id of hooks that the body disposed, whose events could not be written.
     disposed: list[tuple[str, str]] = []
     # For continue_as_new: how the old log began, and the unread payloads of each hook to carry.
+    # Those that a rewind has left with no hook are under "".
     created: RunCreated | None = None
     carry: dict[str, list[HookReceived]] = {}

@@ -1,15 +1,16 @@
 """The events of a run's log. Their tags and the order of their fields are the stored format."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import TYPE_CHECKING, ClassVar, Literal, cast
 
-from msgspec import Struct, msgpack
+from msgspec import DecodeError, Struct, msgpack
 
 from tarry.errors import ErrorCode
 from tarry.model.clock import to_datetime
 from tarry.model.failure import Failure
 
-RunStatus = Literal["pending", "running", "completed", "failed", "cancelled"]
+RunStatus = Literal["pending", "running", "stalled", "paused", "completed", "failed", "cancelled"]
 CallName = Literal[
     "child_started", "run_awaited", "run_inspected", "cancel_sent", "resume_sent", "attributes_set"
 ]
@@ -35,6 +36,14 @@ class Event(Struct, array_like=True, gc=False):
         return to_datetime(self.time)
 
 
+class Rewound(Struct, array_like=True, gc=False):
+    """How hooks are named from an operation on. A body needs that before it meets `run_rewound`."""
+
+    first_op: int
+    log: int  # for their ids
+    tokens: list[str]  # generated for the hooks that were undone, and given out again in order
+
+
 class RunCreated(Event, tag="run_created"):
     type: ClassVar[Literal["run_created"]]
     workflow: str
@@ -46,6 +55,7 @@ class RunCreated(Event, tag="run_created"):
     attributes: dict[str, str] = {}
     trace: str | None = None
     format: int = 1  # whose rules the log's events follow, until a `format_changed`
+    rewinds: tuple[Rewound, ...] = ()
 
 
 class FormatChanged(Event, tag="format_changed"):
@@ -64,6 +74,12 @@ class RunRetried(Event, tag="run_retried"):
     log: int
     steps: list[int]  # those that had failed, and get their attempts anew
     first_op: int = 0  # steps from this one on are not those of the old log
+
+
+class RunRewound(Event, tag="run_rewound"):
+    type: ClassVar[Literal["run_rewound"]]
+    log: int
+    to: int  # the first event of the log before that was undone
 
 
 class CancelRequested(Event, tag="cancel_requested"):
@@ -182,6 +198,8 @@ class HookCarried(HookLifeEvent, tag="hook_carried"):
 
 
 class HookReceived(HookLifeEvent, tag="hook_received"):
+    """With no `hook_id`, a rewind has undone its hook, and the token's next ones may take it."""
+
     type: ClassVar[Literal["hook_received"]]
     resume_id: str
     payload: bytes
@@ -209,12 +227,19 @@ class HookDisposed(HookLifeEvent, tag="hook_disposed"):
     untaken: int = 0
 
 
+class Unreadable(Event, tag="unreadable"):
+    """Stands for a message or a part of a log that cannot be decoded. It is never stored."""
+
+    type: ClassVar[Literal["unreadable"]]
+
+
 Ending = RunCompleted | RunFailed | RunCancelled
 AnyEvent = (
     RunCreated
     | FormatChanged
     | RunStarted
     | RunRetried
+    | RunRewound
     | CancelRequested
     | Ending
     | RunContinued
@@ -232,6 +257,7 @@ AnyEvent = (
     | HookReceived
     | HookReplied
     | HookDisposed
+    | Unreadable
 )
 
 
@@ -264,3 +290,21 @@ encode = msgpack.Encoder().encode
 decode_event = msgpack.Decoder(AnyEvent).decode
 decode_received = msgpack.Decoder(HookReceived).decode
 decode_events = msgpack.Decoder(list[AnyEvent]).decode
+
+
+def decode_message(data: bytes) -> AnyEvent:
+    """One run's damaged message must not fail a request that serves many."""
+    try:
+        return decode_event(data)
+    except DecodeError:
+        return Unreadable(0, 0)
+
+
+def running_steps(log: Iterable[AnyEvent], running: dict[int, int]) -> dict[int, int]:
+    """Notes in `running`, by operation, when each attempt that has no outcome began."""
+    for event in log:
+        if isinstance(event, StepStarted):
+            running[event.op] = event.time
+        elif isinstance(event, StepRetrying | StepCompleted | StepFailed):
+            running.pop(event.op, None)
+    return running

@@ -1,5 +1,6 @@
 """Ids. They are unique and carry a time; order always comes from the store."""
 
+import base64
 import os
 from functools import lru_cache
 from hashlib import blake2b
@@ -31,3 +32,8 @@ def time_in(resume_id: str) -> int | None:
 def short_hash(text: str) -> str:
     """Names a token where the token itself must not appear."""
     return blake2b(text.encode(), digest_size=6).hexdigest()
+
+
+def generate_token(secret: bytes, hook_id: str) -> str:
+    digest = blake2b(hook_id.encode(), key=secret, digest_size=24).digest()
+    return "t" + base64.urlsafe_b64encode(digest).decode()  # never reads as a command's option

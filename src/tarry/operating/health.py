@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from tarry.model.clock import to_datetime
 from tarry.model.events import RunStatus
+from tarry.operating import holds
 from tarry.operating.runs import UNFINISHED
 from tarry.store import listing, reading
 from tarry.store.rows import WorkerRow
@@ -23,6 +24,7 @@ class WorkerView(Struct):
     started_at: datetime
     lease_until: datetime
     release: str
+    build: str
     resume_version: int
     workflows: list[str]
     runs: int  # that it holds
@@ -31,13 +33,14 @@ class WorkerView(Struct):
 class Backlog(Struct):
     workflow: str
     unfinished: int
+    stalled: int
     due: int  # runs that have something to do, and no worker yet
     oldest_due: datetime | None
     workers: int  # live ones that have this workflow; with none, its runs cannot go on
 
 
 class StoreHealth(Struct):
-    healthy: bool  # every unfinished run has a live worker that can take it
+    healthy: bool  # every unfinished run has a live worker that can take it, and none is stalled
     store: str
     at: datetime
     count_limit: int  # a count that equals this means "at least"
@@ -45,6 +48,7 @@ class StoreHealth(Struct):
     runs: dict[RunStatus, int]
     backlog: list[Backlog]
     stranded: list[str]  # workflows with unfinished runs and no live worker
+    stalls: dict[str, holds.StallView]  # for each workflow that has any, its newest stalled run
 
 
 async def health(store: Store) -> StoreHealth:
@@ -54,8 +58,17 @@ async def health(store: Store) -> StoreHealth:
     backlog = [await _backlog(store, name, workers, now) for name in sorted(names)]
     stranded = [each.workflow for each in backlog if each.unfinished and not each.workers]
     runs = {status: await count(store, status) for status in listing.STATUSES}
-    name, at = store.backend.name, to_datetime(now)
-    return StoreHealth(not stranded, name, at, COUNT_LIMIT, workers, runs, backlog, stranded)
+    stalls = {
+        each.workflow: stall
+        for each in backlog
+        if each.stalled
+        async for run in listing.runs(
+            store, statuses=("stalled",), workflows=[each.workflow], limit=1
+        )
+        if (stall := holds.stall_of(run))
+    }
+    healthy, name, at = not (stranded or stalls), store.backend.name, to_datetime(now)
+    return StoreHealth(healthy, name, at, COUNT_LIMIT, workers, runs, backlog, stranded, stalls)
 
 
 async def count(store: Store, status: RunStatus, limit: int | None = None) -> int:
@@ -74,6 +87,7 @@ async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
         to_datetime(row.started_at),
         to_datetime(row.lease_until),
         row.release,
+        row.build,
         row.protocol,
         row.workflow_names(),
         runs,
@@ -81,8 +95,10 @@ async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
 
 
 async def _backlog(store: Store, workflow: str, workers: list[WorkerView], now: int) -> Backlog:
-    ((unfinished, due, oldest),) = await store.read(
+    ((unfinished, stalled, due, oldest),) = await store.read(
         "backlog_of_workflow", workflow=workflow, now=now, limit=COUNT_LIMIT
     )
     able = sum(each.state == "live" and workflow in each.workflows for each in workers)
-    return Backlog(workflow, unfinished, due, None if oldest is None else to_datetime(oldest), able)
+    return Backlog(
+        workflow, unfinished, stalled, due, None if oldest is None else to_datetime(oldest), able
+    )

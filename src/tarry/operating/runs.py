@@ -7,33 +7,33 @@ from typing import Any
 
 from msgspec import Struct
 
-from tarry.client.runs import RunInfo
-from tarry.errors import ErrorCode, RunNotFoundError, UsageError, WorkflowRunFailedError
+from tarry.client.info import RunFacts, facts_of
+from tarry.errors import RunNotFoundError, UsageError, WorkflowRunFailedError
 from tarry.model import events, limits
 from tarry.model.failure import Failure
-from tarry.operating import timeline, waits
+from tarry.operating import holds, timeline, waits
 from tarry.operating.values import display, display_failure
 from tarry.store import listing, reading
 from tarry.store.rows import RunRow, TokenRow
 from tarry.store.store import Store
 
-UNFINISHED: tuple[events.RunStatus, ...] = ("pending", "running")
+UNFINISHED: tuple[events.RunStatus, ...] = ("pending", "running", "stalled", "paused")
 LISTED = 100  # of a run's hooks, children and inbox
 _TAIL_EVENTS = 4096
 _TAIL_BYTES = 8 * 2**20
 _CANDIDATES = 4
 
 
-@dataclass(frozen=True)
-class RunView(RunInfo):
-    error_code: ErrorCode | None
+@dataclass(frozen=True, kw_only=True)
+class RunView(RunFacts):
+    error: dict[str, Any] | None  # its type and the start of its message, in a list of runs
     worker_id: str | None  # of the worker that has it in memory
     event_count: int
 
     @classmethod
-    def of(cls, run: RunRow) -> "RunView":
-        info = vars(RunInfo.of(run))
-        return cls(**info, error_code=run.error_code, worker_id=run.owner, event_count=run.length)
+    def of(cls, run: RunRow, failure: Failure | None = None) -> "RunView":
+        error = None if failure is None else display_failure(failure, brief=True)
+        return cls(*facts_of(run), error=error, worker_id=run.owner, event_count=run.length)
 
 
 class Summary(Struct):
@@ -41,6 +41,8 @@ class Summary(Struct):
     arguments: Any
     result: Any
     error: dict[str, Any] | None  # type, message and traceback
+    stall: holds.StallView | None
+    pause: holds.PauseView | None
     cancel_reason: str | None
     waiting_for: list[waits.Wait]
     looked_from: int  # steps, timers and awaited runs that began before this event are not listed
@@ -76,20 +78,28 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
     fitting = max(1, min(LISTED, _TAIL_BYTES * inbox_count // max(1, run.mail_bytes)))
     mail = await store.read("mail_of_run", run_id=run.id, limit=fitting)
     ending = tail[-1] if isinstance(tail[-1], events.RunEnded) else None
-    failure = getattr(ending, "failure", None)
+    stall = run.extras().stall if run.status == "stalled" else None
+    failure = getattr(ending or stall, "failure", None)
     return Summary(
         RunView.of(run),
         display(getattr(created, "arguments", None), brief=brief),
         display(getattr(ending, "result", None), brief=brief),
         failure and display_failure(failure),
+        holds.stall_of(run),
+        holds.pause_of(run),
         getattr(ending or run.extras().cancel, "reason", None),
         waits.waits(run, tail, [TokenRow(*values) for values in hooks], store.clock.now()),
         0 if is_over else tail[0].seq,
-        [timeline.describe(events.decode_event(data)) for (data,) in mail],
+        [timeline.describe(events.decode_message(data)) for (data,) in mail],
         inbox_count,
         run.buffered if ending is None else ending.untaken,
         [RunView.of(RunRow(*values)) for values in children],
     )
+
+
+async def listed(store: Store, **filters: Any) -> list[RunView]:
+    found = listing.with_failures(store, listing.runs(store, **filters))
+    return [RunView.of(*each) async for each in found]
 
 
 async def diverged(store: Store) -> AsyncIterator[RunRow]:

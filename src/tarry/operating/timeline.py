@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tarry.errors import SerializationError
 from tarry.model import events
 from tarry.model.clock import to_datetime
 from tarry.operating.values import display, display_failure
@@ -18,7 +19,7 @@ _VALUES = ("arguments", "result", "payload", "value", "answer")
 _TIMES = ("deadline", "retry_at")
 _IF_SET = (
     *("attempt", "resume_id", "conflicting_run_id", "reason", "code", "attributes"),
-    *("asks", "skipped", "terminated", "untaken"),
+    *("to", "asks", "skipped", "terminated", "untaken"),
 )
 
 
@@ -66,8 +67,11 @@ async def read(store: Store, run: RunRow, first: int | None, limit: int) -> list
     """Up to `limit` events from `first` on, or with None the last ones."""
     first = max(0, run.length - limit if first is None else first)
     found: list[events.AnyEvent] = []
-    while len(found) < limit and first + len(found) < run.length:
-        found += await reading.log_page(store, run, first + len(found))
+    try:
+        while len(found) < limit and first + len(found) < run.length:
+            found += await reading.log_page(store, run, first + len(found))
+    except SerializationError:  # the run is still worth showing
+        found.append(events.Unreadable(first + len(found), run.created_at))
     return found[:limit]
 
 

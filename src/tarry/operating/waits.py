@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tarry.codec import decoding
 from tarry.model import events
@@ -27,7 +28,9 @@ def waits(run: RunRow, tail: list[events.AnyEvent], hooks: list[TokenRow], now: 
     if run.ended_at is not None:
         return []
     found = []
-    if run.wake_at is not None and run.wake_at <= now:
+    if run.is_held:  # its `wake_at` is no timer's
+        run = replace(run, wake_at=None)
+    elif run.wake_at is not None and run.wake_at <= now:
         found.append(Wait("worker", run.workflow, to_datetime(run.wake_at)))
     elif run.wake_at is not None and run.status == "pending":
         return [Wait("start", until=to_datetime(run.wake_at))]
@@ -64,7 +67,7 @@ def _wait_for(event: events.OperationEvent, run: RunRow, now: int) -> Wait | Non
 
 
 def _may_be_live(deadline: int, run: RunRow, now: int) -> bool:
-    if run.owner is not None:
+    if run.owner is not None or run.is_held:
         return deadline > now
     # A run that no worker has in memory wakes for the first of its live timers, at the latest.
     return run.wake_at is not None and deadline >= run.wake_at

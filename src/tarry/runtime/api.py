@@ -50,6 +50,17 @@ async def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     await body_for("tarry.continue_as_new()").continue_as_new(args, kwargs)
 
 
+def in_workflow() -> bool:
+    """Whether a workflow's body is what is running. It is false in a step."""
+    return body_or_none() is not None
+
+
+def is_replaying() -> bool:
+    """Whether a body is going over what it has done before, and so should not log it again."""
+    body = body_or_none()
+    return body is not None and body.journal.replaying
+
+
 def get_workflow_metadata() -> WorkflowInfo:
     if body := body_or_none():
         journal = body.journal

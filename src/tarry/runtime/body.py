@@ -2,16 +2,16 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Any, NoReturn
 
-from tarry.errors import NondeterminismError
+from tarry.errors import NondeterminismError, SerializationError
 from tarry.model import durations, events
 from tarry.model.choices import Choices
 from tarry.model.clock import SECOND
 from tarry.model.commands import CancelChildren
-from tarry.runtime import endings, sites
+from tarry.runtime import endings, sites, slips
 from tarry.runtime.calls import StoreCalls
 from tarry.runtime.choosing import Chooser
 from tarry.runtime.hooks import Hooks, TokenMaker
@@ -33,7 +33,7 @@ class Body:
 
     __slots__ = (
         *("_generators", "_main", "_outcome", "calls", "choices", "created", "hooks", "journal"),
-        *("steps", "timers", "workflow"),
+        *("slip", "steps", "timers", "workflow"),
     )
 
     def __init__(
@@ -49,15 +49,16 @@ class Body:
         self.workflow = workflow
         self.created = created
         loop = Loop(self, int.from_bytes(created.seed[:4]))  # type: ignore[abstract]
-        self.journal = journal = Journal(run_id, workflow.name, loop, stored, applied)
+        self.journal = journal = Journal(run_id, created.workflow, loop, stored, applied)
         self.steps = StepCalls(journal)
         self.timers = Timers(journal)
         self.calls = StoreCalls(journal)
         self.choices = Chooser(journal, choices)
-        self.hooks = Hooks(journal, self.choices, make_token)
+        self.hooks = Hooks(journal, self.choices, make_token, created.rewinds)
         self._generators: dict[str, random.Random] = {}
         self._main: Task | None = None
         self._outcome: events.Ending | events.RunContinued | None = None
+        self.slip: slips.Slip | None = None
 
     @property
     def ending(self) -> events.Ending | events.RunContinued | None:
@@ -99,6 +100,13 @@ class Body:
         self.journal.on_log_begun(event)
         self.steps.on_run_retried(event)
 
+    def on_rewound(self, event: events.RunRewound) -> None:
+        self.journal.on_log_begun(event)
+        self.steps.give_new_ids(event.log)
+
+    def on_unreadable(self, event: events.Unreadable) -> None:
+        raise SerializationError(f"A message to run {self.journal.run_id} cannot be read.")
+
     def on_cancel_requested(self, event: events.CancelRequested) -> None:
         self.journal.freeze(event)
         if not self.journal.replaying:
@@ -132,8 +140,7 @@ class Body:
 
     async def _call_function(self) -> tuple[Any, BaseException | None]:
         try:
-            args, kwargs = self.workflow.signature.decode(self.created.arguments)
-            return await self.workflow.function(*args, **kwargs), None
+            return await self._begin(), None
         except (KeyboardInterrupt, Dropped):
             raise
         except BaseException as error:
@@ -141,11 +148,21 @@ class Body:
         finally:
             self.journal.loop.halt()
 
+    def _begin(self) -> Awaitable[Any]:
+        function = self.workflow.function
+        try:
+            args, kwargs = self.workflow.signature.decode(self.created.arguments)
+            return function(*args, **kwargs)
+        except Exception as error:
+            self.slip = slips.in_arguments(error, sites.defined_at(function))
+            raise
+
     def _finish(self, main: Task) -> None:
         journal, workflow = self.journal, self.workflow
         value, error = (None, asyncio.CancelledError()) if main.cancelled() else main.result()
         if error is not None:
             endings.mark_origin(error, journal.position, journal.issued)
+            self.slip = self.slip or slips.in_body(error, journal.position)
         journal.loop.wind_down()
         if error is None:
             self._end_with(endings.completed(value, workflow.signature.result, workflow.name))

@@ -11,7 +11,7 @@ from tarry.codec.signature import describe_call
 from tarry.model import events
 from tarry.model.commands import Call, MakeCall
 from tarry.runtime import endings
-from tarry.runtime.divergence import Mismatch
+from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
 
@@ -30,8 +30,10 @@ class StoreCall:
         self.future = future
         self.site = site
 
-    def __str__(self) -> str:
-        return f"makes {describe_call(self.call.logged_as, self.arguments)}"
+    @property
+    def does(self) -> Words:
+        name = self.call.logged_as
+        return Words(f"makes {describe_call(name, self.arguments)}", f"makes {name}(…)")
 
 
 class StoreCalls:
@@ -70,7 +72,7 @@ class StoreCalls:
             comparing.same(event.arguments, waiting.arguments)
             or (waiting.is_same is not None and waiting.is_same(event.arguments))
         ):
-            raise Mismatch(str(waiting), waiting.site)
+            raise Mismatch(waiting.does, waiting.site)
         if event.failure is None and waiting.call.awaited_run is not None:
             return journal.no_longer_owe(event.op)
         journal.close(event.op)

@@ -5,7 +5,7 @@ import inspect
 import os
 import sys
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
 from contextvars import Token
 from dataclasses import dataclass, field
@@ -145,7 +145,7 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             given = self.signature.encode(args, kwargs)
             digests = comparing.digest(arguments), comparing.digest(given)
             is_same = partial(self._had_arguments, arguments)
-            key = StartKey(options.key, self.namespace, digests, is_same)
+            key = StartKey(options.key, self.namespace, digests, is_same, self.names[1:])
         return NewRun(
             ids.new_id(now),
             self.name,
@@ -193,12 +193,18 @@ class Workflows:
         self.workflows: dict[str, Workflow[..., Any]] = {}
         self.steps: dict[str, Step[..., Any]] = {}
         self._origins: dict[tuple[str, str], Origin] = {}
+        self._bearers: dict[tuple[str, str], str] = {}  # who has each name or alias
 
     @overload
     def workflow(self, function: Callable[P, Coroutine[Any, Any, T]], /) -> Workflow[P, T]: ...
     @overload
     def workflow(
-        self, *, name: str | None = None, cron: str | None = None, timezone: str | None = None
+        self,
+        *,
+        name: str | None = None,
+        aliases: Iterable[str] = (),
+        cron: str | None = None,
+        timezone: str | None = None,
     ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
     def workflow(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
         register = self._decorator(Workflow, self.workflows, options)
@@ -213,6 +219,7 @@ class Workflows:
         self,
         *,
         name: str | None = None,
+        aliases: Iterable[str] = (),
         max_retries: int | None = 3,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
@@ -228,6 +235,7 @@ class Workflows:
         self, kind: Any, registry: dict[str, Any], options: dict[str, Any]
     ) -> Callable[[Any], Any]:
         what, name = kind.__name__.lower(), options.pop("name", None)
+        aliases = _check_aliases(what, options.pop("aliases", ()))
         # Annotations kept as text may name classes that are local to the defining function.
         frame = sys._getframe(2)
         scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
@@ -247,14 +255,29 @@ class Workflows:
             origin, earlier = Origin.of(function, frame), registry.get(own)
             if earlier is not None and not origin.repeats(self._origins[what, own]):
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
+            self._claim_names(what, own, aliases)
             signature = Signature.of(function, own, scope)
-            registry[own] = kind(function, own, self.namespace, signature, **options)
+            registry[own] = kind(
+                function, own, self.namespace, signature, aliases=aliases, **options
+            )
             self._origins[what, own] = origin
             if isinstance(earlier, Workflow):
                 earlier.replaced_by = registry[own]
             return registry[own]
 
         return register
+
+    def _claim_names(self, what: str, own: str, aliases: tuple[str, ...]) -> None:
+        for name in (own, *aliases):
+            if (other := self._bearers.setdefault((what, name), own)) != own:
+                raise UsageError(f"The {what}s {other} and {own} both go by the name {name!r}.")
+
+
+def _check_aliases(what: str, aliases: Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(aliases, Iterable):
+        raise UsageError(f"aliases takes names, as in aliases=['old_name'], not {aliases!r:.80}.")
+    listed = [aliases] if isinstance(aliases, str) else aliases  # ("old") is no tuple
+    return tuple(dict.fromkeys(_check_name(f"{what} alias", each) for each in listed))
 
 
 def _check_name(what: str, name: str) -> str:
@@ -264,12 +287,13 @@ def _check_name(what: str, name: str) -> str:
 
 
 def by_name(apps: "Workflows | list[Workflows]") -> dict[str, Workflow[..., Any]]:
-    """Every workflow of the apps, under its name in the store."""
+    """Every workflow of the apps, under each name that it has in the store."""
     found: dict[str, Workflow[..., Any]] = {}
     for app in as_list(apps):
         for workflow in app.workflows.values():
-            if found.setdefault(workflow.name, workflow) is not workflow:
-                raise UsageError(f"Two workflows are named {workflow.name!r}. Use a namespace.")
+            for name in workflow.names:
+                if found.setdefault(name, workflow) is not workflow:
+                    raise UsageError(f"Two workflows are named {name!r}. Use a namespace.")
     return found
 
 

@@ -1,8 +1,15 @@
-"""Says how today's code differs from a log."""
+"""Says how today's code differs from a log: in full, and in an outline with no value or token."""
+
+from typing import NamedTuple
 
 from tarry.codec.signature import describe_call
 from tarry.errors import ReplayDivergenceError
 from tarry.model import events
+
+
+class Words(NamedTuple):
+    full: str
+    outline: str
 
 
 class Mismatch(Exception):
@@ -12,32 +19,42 @@ class Mismatch(Exception):
     """
 
     def __init__(
-        self, code_does: str, site: str | None = None, because: Exception | None = None
+        self, code_does: Words | str, site: str | None = None, because: Exception | None = None
     ) -> None:
-        self.code_does = code_does
+        self.code_does = Words(code_does, code_does) if isinstance(code_does, str) else code_does
         self.site = site
         self.because = because
 
 
-def diverged(run_id: str, event: events.AnyEvent, code_does: str) -> ReplayDivergenceError:
-    return ReplayDivergenceError(
-        f"Run {run_id} diverged at event {event.seq}. The log has {_describe(event)}; "
-        f"the code now {code_does}. Roll back and run `tarry retry --diverged`, "
-        "or guard the change with tarry.patched()."
+def diverged(
+    run_id: str, event: events.AnyEvent, mismatch: Mismatch, where: str
+) -> ReplayDivergenceError:
+    has, does = _describe(event), mismatch.code_does
+    because = "" if mismatch.because is None else f": {mismatch.because}".rstrip(".")
+    error = ReplayDivergenceError(
+        f"Run {run_id} diverged at event {event.seq}. The log has {has.full}; "
+        f"the code now {does.full} {where}{because}. "
+        "Roll back, or guard the change with tarry.patched()."
     )
+    error.seq = event.seq
+    error.outline = (
+        f"At event {event.seq} the log has {has.outline}; the code now {does.outline} {where}."
+    )
+    return error
 
 
-def _describe(event: events.AnyEvent) -> str:
+def _describe(event: events.AnyEvent) -> Words:
     match event:
         case events.StepStarted(arguments=bytes(arguments)):
-            return f"step {describe_call(event.name, arguments)}"
+            return Words(f"step {describe_call(event.name, arguments)}", f"step {event.name}(…)")
         case events.StepStarted() | events.StepCompleted() | events.StepFailed():
-            return f"{event.type} for step {event.name}"
+            text = f"{event.type} for step {event.name}"
         case events.WaitCreated():
-            return "a timer"
+            text = "a timer"
         case events.CallMade():
-            return describe_call(event.name, event.arguments)
+            return Words(describe_call(event.name, event.arguments), f"{event.name}(…)")
         case events.HookLifeEvent():
-            return f"{event.type} for the token {event.token!r}"
+            return Words(f"{event.type} for the token {event.token!r}", event.type)
         case _:
-            return event.type
+            text = event.type
+    return Words(text, text)

@@ -17,7 +17,24 @@ def mark_origin(error: BaseException, seq: int, op: int) -> BaseException:
     return error
 
 
+def mark_foreign(error: BaseException, seq: int, op: int) -> BaseException:
+    """For one from a step or another run. The body may raise its cause in its place."""
+    for each in _related(error):
+        mark_origin(each, seq, op)
+    return error
+
+
+def came_before(error: BaseException, position: int) -> bool:
+    """Whether the body has seen an event since it first had this error."""
+    return _ORIGIN in vars(error) and bool(vars(error)[_ORIGIN][0] < position)
+
+
 def _origin(error: BaseException) -> tuple[int, int] | None:
+    marked = (vars(each)[_ORIGIN] for each in _related(error) if _ORIGIN in vars(each))
+    return min(marked, default=None)
+
+
+def _related(error: BaseException) -> list[BaseException]:
     related, seen = [error], {id(error)}
     for each in related:
         members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
@@ -25,7 +42,7 @@ def _origin(error: BaseException) -> tuple[int, int] | None:
             if other is not None and id(other) not in seen:
                 seen.add(id(other))
                 related.append(other)
-    return min((vars(each)[_ORIGIN] for each in related if _ORIGIN in vars(each)), default=None)
+    return related
 
 
 def completed(value: Any, codec: Codec, workflow: str) -> Ending:

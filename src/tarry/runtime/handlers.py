@@ -18,6 +18,8 @@ _HANDLERS: dict[type, tuple[str | None, Callable[[Any, Any], object]]] = {
     events.RunCreated: (None, Body.on_created),
     events.RunStarted: (None, Body.on_started),
     events.RunRetried: (None, Body.on_retried),
+    events.RunRewound: (None, Body.on_rewound),
+    events.Unreadable: (None, Body.on_unreadable),
     events.CancelRequested: (None, Body.on_cancel_requested),
     events.RunCompleted: (None, Body.on_ended),
     events.RunFailed: (None, Body.on_ended),
@@ -48,16 +50,12 @@ def apply(body: Body, event: events.AnyEvent, is_new: bool) -> None:
     try:
         handle(body if part is None else getattr(body, part), event)
     except Mismatch as mismatch:
-        raise diverged(body.journal.run_id, event, _what_the_code_does(body, mismatch)) from None
+        raise diverged(body.journal.run_id, event, mismatch, _where(body, mismatch.site)) from None
     if body.journal.loop.ready or body.journal.frozen:
         body.go_on()
 
 
-def _what_the_code_does(body: Body, mismatch: Mismatch) -> str:
-    site = mismatch.site
+def _where(body: Body, site: str | None) -> str:
     if site is None:
-        return f"{mismatch.code_does} {body.whereabouts()}"
-    if site == sites.UNKNOWN:
-        site = sites.defined_at(body.workflow.function)
-    because = "" if mismatch.because is None else f": {mismatch.because}".rstrip(".")
-    return f"{mismatch.code_does} at {site}{because}"
+        return body.whereabouts()
+    return f"at {sites.defined_at(body.workflow.function) if site == sites.UNKNOWN else site}"

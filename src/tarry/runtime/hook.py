@@ -19,8 +19,10 @@ from tarry.errors import HookConflictError, HookDisposedError
 from tarry.model.commands import DisposeHook, Reply
 from tarry.model.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
 from tarry.runtime import sites
+from tarry.runtime.divergence import Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
+from tarry.runtime.strays import Strays
 
 
 class Recorded(enum.Enum):
@@ -50,30 +52,29 @@ OVER = (CONFLICT, DISPOSED)
 class Tally:
     """What the hooks of one body report to it, together."""
 
-    __slots__ = ("asked_about", "buffered", "buffered_bytes")
+    __slots__ = ("asked_about", "buffered", "buffered_bytes", "strays")
 
     def __init__(self) -> None:
         self.buffered = 0  # payloads that are logged, and that the body may still take
         self.buffered_bytes = 0
         self.asked_about: set[str] = set()  # ids of hooks whose conflict, if any, is expected
+        self.strays: Strays | None = None  # they count as buffered
 
 
 class OpenReply:
     __slots__ = ("resume_id", "site")
+    does = "sends another reply"
 
     def __init__(self, resume_id: str, site: str) -> None:
         self.resume_id = resume_id
         self.site = site
-
-    def __str__(self) -> str:
-        return "sends another reply"
 
 
 class HookRecord:
     __slots__ = (
         *("_buffered_bytes", "_closing", "_journal", "_open_asks", "_takers", "_tally"),
         *("_watchers", "buffer", "codec", "conflicting_run_id", "disposed", "hook_id"),
-        *("is_generated", "rank", "recorded", "site", "token"),
+        *("is_generated", "rank", "recorded", "shape", "site", "token"),
     )
 
     def __init__(self, journal: Journal, tally: Tally, hook_id: str, token: str) -> None:
@@ -89,6 +90,7 @@ class HookRecord:
         self._buffered_bytes = 0
         # From the body. A carried hook has no codec until the body waits on its token again.
         self.codec: PayloadCodec | None = None
+        self.shape = ""
         self.site = sites.UNKNOWN
         self.is_generated = False
         self.disposed = False
@@ -97,11 +99,13 @@ class HookRecord:
         self._takers: deque[Future] = deque()  # they wait for a payload
         self._watchers: list[Future] = []  # they wait for `recorded` to change
 
-    def __str__(self) -> str:
-        return f"waits on the hook {self.token!r}"
+    @property
+    def does(self) -> Words:
+        return Words(f"waits on the hook {self.token!r}", "waits on a hook")
 
-    def bind(self, codec: PayloadCodec, *, is_generated: bool) -> None:
-        self.codec, self.is_generated, self.site = codec, is_generated, self._journal.site()
+    def bind(self, codec: PayloadCodec, shape: str, *, is_generated: bool) -> None:
+        self.codec, self.shape, self.is_generated = codec, shape, is_generated
+        self.site = self._journal.site()
 
     def _disposal(self) -> DisposeHook:
         if not self._closing or self._journal.finished:  # nobody is left to take the rest
@@ -124,6 +128,20 @@ class HookRecord:
         self._account(1, len(event.payload))
         self._wake_one()
 
+    def offer_stray(self) -> None:
+        self._wake_one()
+
+    def _take_stray(self, strays: Strays, *, in_front: bool) -> bool:
+        """Moves one to the buffer, just before the body takes it."""
+        if self.disposed or self.recorded is CONFLICT:
+            return False
+        before = self.buffer[0][0].seq if in_front and self.buffer else None
+        if (found := strays.take(self, before)) is None:
+            return False
+        self.buffer.appendleft(found)
+        self._buffered_bytes += len(found[0].payload)
+        return True
+
     def unpack_carried(self) -> list[HookReceived]:
         """Empties the buffer of the payloads that came before the hook's type was known."""
         carried = [event for event, _ in self.buffer]
@@ -135,6 +153,11 @@ class HookRecord:
         if self.disposed or self._journal.loop.closed:
             return
         self._journal.note_failure_in_hand()
+        if (strays := self._tally.strays) is not None:
+            while closing and self._take_stray(strays, in_front=False):
+                pass
+            self.buffer = deque(sorted(self.buffer, key=lambda entry: entry[0].seq))
+            strays.forget(self)
         self._account(-len(self.buffer), -self._buffered_bytes)
         self.disposed, self._closing = True, closing
         if self.recorded not in OVER:
@@ -143,7 +166,11 @@ class HookRecord:
 
     async def take(self) -> Any:
         """The next payload. It leaves the buffer only as this returns, so a cancel loses none."""
-        while self.disposed or not self.buffer:
+        while True:
+            if self._tally.strays is not None:
+                self._take_stray(self._tally.strays, in_front=True)
+            if self.buffer and not self.disposed:
+                break
             if self.recorded is CONFLICT:
                 raise HookConflictError(self.token, self.conflicting_run_id)
             if self.disposed or self.recorded is DISPOSED:
@@ -155,7 +182,7 @@ class HookRecord:
             except BaseException:
                 if taker.cancelled():
                     self._drop_cancelled_takers()
-                elif self.buffer:
+                elif self.buffer or self._tally.strays is not None:
                     self._wake_one()
                 raise
         self._account(-1, -len(self.buffer[0][0].payload))

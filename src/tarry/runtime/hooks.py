@@ -1,9 +1,9 @@
 """A body's hooks, and what their events do."""
 
-import base64
-from collections.abc import Callable
-from hashlib import blake2b
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from tarry.codec.payloads import PayloadCodec
 from tarry.errors import TarryError
@@ -12,21 +12,35 @@ from tarry.model.commands import CreateHook
 from tarry.model.durations import Span
 from tarry.runtime.choosing import Chooser
 from tarry.runtime.divergence import Mismatch
-from tarry.runtime.hook import OVER, TRANSITIONS, HookRecord, OpenReply, Tally
+from tarry.runtime.hook import CREATED, DISPOSED, OVER, TRANSITIONS, HookRecord, OpenReply, Tally
 from tarry.runtime.journal import Journal
+from tarry.runtime.misfits import Misfit
+from tarry.runtime.strays import REFUSED, Strays
 
 TokenMaker = Callable[[str], str]  # from a hook's id
 
 
-def generate_token(secret: bytes, hook_id: str) -> str:
-    digest = blake2b(hook_id.encode(), key=secret, digest_size=24).digest()
-    return "t" + base64.urlsafe_b64encode(digest).decode()  # never reads as a command's option
-
-
 class Hooks:
-    __slots__ = ("_carried", "_choices", "_journal", "_make_token", "conflicts", "live", "tally")
+    __slots__ = (
+        "_carried",
+        "_choices",
+        "_journal",
+        "_make_token",
+        "_rewinds",
+        "conflicts",
+        "live",
+        "misfits",
+        "tally",
+    )
 
-    def __init__(self, journal: Journal, choices: Chooser, make_token: TokenMaker) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        choices: Chooser,
+        make_token: TokenMaker,
+        rewinds: Sequence[events.Rewound],
+    ) -> None:
+        self._rewinds = rewinds and [replace(each, tokens=each.tokens[::-1]) for each in rewinds]
         self._choices = choices
         self._journal = journal
         self._make_token = make_token
@@ -34,13 +48,19 @@ class Hooks:
         self.live: dict[str, HookRecord] = {}  # by id, until the log has a conflict or a disposal
         self._carried: dict[str, HookRecord] = {}  # by token, until the body waits on it
         self.conflicts: list[events.HookConflict] = []
+        self.misfits: list[Misfit] = []  # whose skipping the log does not record
 
     def take_conflicts(self) -> list[events.HookConflict]:
         conflicts, self.conflicts = self.conflicts, []
         return conflicts
 
+    def take_misfits(self) -> list[Misfit]:
+        misfits, self.misfits = self.misfits, []
+        return misfits
+
     def clear(self) -> None:
         self.live.clear()
+        self.tally.strays = None
 
     # From the body.
 
@@ -58,9 +78,12 @@ class Hooks:
         op = journal.next_op()
         hook = self._carried.pop(token, None) if token else None
         if hook is None:
-            hook_id = f"{journal.run_id}.{journal.log_number}.{op}"
-            hook = HookRecord(journal, self.tally, hook_id, token or self._make_token(hook_id))
-        hook.bind(codec, is_generated=token is None)
+            log, given = self._after_rewind(op, token) if self._rewinds else (0, token)
+            hook_id = f"{journal.run_id}.{max(log, journal.log_number)}.{op}"
+            hook = HookRecord(journal, self.tally, hook_id, given or self._make_token(hook_id))
+        hook.bind(codec, shape, is_generated=token is None)
+        if self.tally.strays is not None:
+            self.tally.strays.expect(hook)
         self.live[hook.hook_id] = hook
         journal.open(op, hook)
         journal.owe(op, CreateHook(op, hook.hook_id, hook.token, metadata, shape, retain, webhook))
@@ -68,13 +91,20 @@ class Hooks:
             self._deliver(hook, event, is_new=False)
         return hook
 
+    def _after_rewind(self, op: int, token: str | None) -> tuple[int, str | None]:
+        """The log for a hook's id, and its token. Whoever was given an undone one can use it."""
+        for rewound in reversed(self._rewinds):
+            if rewound.first_op <= op:
+                return rewound.log, token or (rewound.tokens.pop() if rewound.tokens else None)
+        return 0, token
+
     # From the log.
 
     def on_claimed(self, event: events.HookCreated | events.HookConflict) -> None:
         journal = self._journal
         hook = journal.expect(event.op, HookRecord)
         if hook.token != event.token:
-            raise Mismatch(str(hook), hook.site)
+            raise Mismatch(hook.does, hook.site)
         journal.close(event.op)
         if type(event) is events.HookConflict and not journal.replaying:
             self.conflicts.append(event)
@@ -86,12 +116,34 @@ class Hooks:
         self.move_on(event)
 
     def on_received(self, event: events.HookReceived) -> None:
-        self._deliver(self.move_on(event), event, is_new=self._journal.is_new)
+        if event.hook_id:
+            return self._deliver(self.move_on(event), event, is_new=self._journal.is_new)
+        tally = self.tally
+        if tally.strays is None:
+            tally.strays = Strays(self._read_stray)
+            for hook in self.live.values():
+                tally.strays.expect(hook)
+        tally.buffered += 1
+        tally.buffered_bytes += len(event.payload)
+        tally.strays.add(event)
+
+    def _read_stray(self, hook: HookRecord, event: events.HookReceived) -> Any:
+        assert hook.codec is not None
+        try:
+            return self._payload_of(replace(event), hook.codec, is_new=False)
+        except TarryError as error:
+            self._note_misfit(hook, event, error)
+            return REFUSED
+
+    def _note_misfit(self, hook: HookRecord, event: events.HookReceived, error: TarryError) -> None:
+        if hook.recorded in (CREATED, DISPOSED):  # otherwise today's class is the one registered
+            refusal = error.with_traceback(None)
+            self.misfits.append(Misfit(event, hook.hook_id, hook.shape, hook.site, refusal))
 
     def on_replied(self, event: events.HookReplied) -> None:
         reply = self._journal.expect(event.op, OpenReply)
         if reply.resume_id != event.resume_id:
-            raise Mismatch(str(reply), reply.site)
+            raise Mismatch(reply.does, reply.site)
         self._journal.close(event.op)
 
     def move_on(self, event: events.HookLifeEvent) -> HookRecord:
@@ -117,6 +169,7 @@ class Hooks:
             except TarryError as error:
                 if event.fits:
                     raise Mismatch("rejects it", hook.site, error) from None
+                self._note_misfit(hook, event, error)
                 if is_new:
                     event.fits = False
                 else:

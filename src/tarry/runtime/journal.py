@@ -8,7 +8,7 @@ from tarry import logs
 from tarry.model import events, limits
 from tarry.model.commands import Command
 from tarry.runtime import endings, sites
-from tarry.runtime.divergence import Mismatch
+from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.loop.event_loop import Loop
 from tarry.runtime.loop.futures import Future
 
@@ -17,8 +17,10 @@ _EVENTS_FOR_AN_OPERATION = 2
 
 
 class Operation(Protocol):
-    """A step, timer, hook, reply or call that a body has issued. Its str says what it does."""
+    """A step, timer, hook, reply or call that a body has issued."""
 
+    @property
+    def does(self) -> Words | str: ...
     @property
     def site(self) -> str: ...
 
@@ -69,7 +71,9 @@ class Journal:
         if event.time > self.now:
             self.now = event.time
 
-    def on_log_begun(self, event: events.RunCreated | events.RunRetried) -> None:
+    def on_log_begun(
+        self, event: events.RunCreated | events.RunRetried | events.RunRewound
+    ) -> None:
         self.log_number = event.log
 
     def on_format(self, event: events.RunCreated | events.FormatChanged) -> None:
@@ -113,7 +117,7 @@ class Journal:
         if type(operation) is kind:
             return operation
         if operation is not None:
-            raise Mismatch(str(operation), operation.site)
+            raise Mismatch(operation.does, operation.site)
         # Only a timer can be issued and then gone before the log has it.
         raise Mismatch("starts a timer there, and" if op < self.issued else "never does that: it")
 
@@ -145,7 +149,7 @@ class Journal:
         if self.frozen:  # the cancel is what the body must see
             future.cancel()
         else:
-            future.set_exception(endings.mark_origin(error, self.position - 1, self.issued))
+            future.set_exception(endings.mark_foreign(error, self.position - 1, self.issued))
 
     def note_failure_in_hand(self) -> None:
         """What a body does in an `except` or `finally` follows from the error, for `retry()`."""

@@ -13,6 +13,8 @@ from tarry.runtime import handlers
 from tarry.runtime.body import Body
 from tarry.runtime.hooks import TokenMaker
 from tarry.runtime.loop import internals
+from tarry.runtime.misfits import Misfit
+from tarry.runtime.slips import Slip
 from tarry.runtime.specs import WorkflowSpec
 from tarry.runtime.steps import StepCall
 
@@ -38,6 +40,7 @@ class Output(Struct, gc=False):
     applied: int = 0  # events, the `facts` included
     is_finished: bool = False
     is_frozen: bool = False  # a cancel waits for the running steps, and no other may start
+    slip: Slip | None = None  # what it finished with
     # The rest is filled in after `News` only, as nothing is written until a log is fully checked.
     messages_taken: int = 0
     outcomes_taken: int = 0
@@ -47,6 +50,7 @@ class Output(Struct, gc=False):
     closing: Closing | None = None
     changed_steps: Sequence[StepCall] = ()  # that need an attempt, or that the body gave up
     conflicts: Sequence[events.HookConflict] = ()
+    misfits: Sequence[Misfit] = ()
     next_deadline: int | None = None
     buffered: int = 0
     buffered_bytes: int = 0
@@ -95,7 +99,13 @@ class Machine:
         output.started_at, output.applied = journal.started_at, journal.position
         if journal.finished or journal.frozen:
             output.is_finished, output.is_frozen = journal.finished, journal.frozen
+            output.slip = body.slip
         return output
+
+    def payload_shapes(self) -> dict[str, str]:
+        """Of the class that each hook now has, by the hook's id, while it takes payloads."""
+        hooks = self._body.hooks.live.values()
+        return {hook.hook_id: hook.shape for hook in hooks if hook.shape and not hook.disposed}
 
     def drop(self) -> None:
         """Unwinds the body, which records nothing. The machine is of no use after this."""
@@ -125,6 +135,8 @@ class Machine:
             output.changed_steps = body.steps.take_changed()
         if body.hooks.conflicts:
             output.conflicts = body.hooks.take_conflicts()
+        if body.hooks.misfits:
+            output.misfits = body.hooks.take_misfits()
         if tally.buffered:
             output.buffered, output.buffered_bytes = tally.buffered, tally.buffered_bytes
         output.choices = body.choices.made
@@ -218,4 +230,6 @@ class Machine:
                 for hook in live
                 if not hook.is_generated
             }
+            if body.hooks.tally.strays is not None:
+                closing.carry[""] = body.hooks.tally.strays.all()
         return closing

@@ -2,7 +2,7 @@
 
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import unwrap
 from types import FrameType
 from typing import Any
@@ -28,6 +28,13 @@ def caller() -> str:
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return UNKNOWN
+
+
+def innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The last of the user's lines in a traceback, outside libraries if any is."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame)]
+    own = [each for each in lines if not is_library(each[0])] or lines
+    return "{}:{}".format(*own[-1]) if own else UNKNOWN
 
 
 def describe_stack(frame: FrameType | None) -> str:

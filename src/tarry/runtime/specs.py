@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, Protocol
 
@@ -89,6 +89,7 @@ class StepSpec:
         namespace: str | None,
         signature: Signature,
         *,
+        aliases: Sequence[str] = (),
         in_class_body: bool = False,
         max_retries: int | None = 3,
         timeout: Duration | None = None,
@@ -101,6 +102,7 @@ class StepSpec:
         _pass_for(self, function, name, is_async=self.is_async)
         self.function = function
         self.name = name
+        self.names = (name, *aliases)  # any of which a log may have
         self.full_name = _qualify(namespace, name)
         self.signature = signature
         self.is_in_class = _is_method(function, signature, in_class_body)
@@ -187,6 +189,7 @@ class WorkflowSpec:
         namespace: str | None,
         signature: Signature,
         *,
+        aliases: Sequence[str] = (),
         cron: str | None = None,
         timezone: str | None = None,
     ) -> None:
@@ -195,6 +198,7 @@ class WorkflowSpec:
         _pass_for(self, function, name, is_async=True)
         self.function = function
         self.name = _qualify(namespace, name)
+        self.names = tuple(_qualify(namespace, each) for each in (name, *aliases))
         self.namespace = namespace or ""
         self.signature = signature
         self.schedule = None if cron is None else Schedule(cron, timezone or "UTC")

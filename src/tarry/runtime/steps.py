@@ -8,7 +8,7 @@ from tarry.codec import failures
 from tarry.codec.signature import describe_call
 from tarry.errors import FatalError, TarryError
 from tarry.model import events
-from tarry.runtime.divergence import Mismatch
+from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
 from tarry.runtime.specs import CallForm, StepSpec
@@ -48,8 +48,10 @@ class StepCall:
         self.running = False  # by the log: started, with no outcome yet
         self.abandoned = False  # it gets no further attempt
 
-    def __str__(self) -> str:
-        return f"calls {describe_call(self.step.name, self.arguments)}"
+    @property
+    def does(self) -> Words:
+        name = self.step.name
+        return Words(f"calls {describe_call(name, self.arguments)}", f"calls {name}(…)")
 
 
 class StepCalls:
@@ -119,12 +121,12 @@ class StepCalls:
     def on_started(self, event: events.StepStarted) -> None:
         call = self._journal.expect(event.op, StepCall)
         recorded = event.arguments
-        if call.step.name != event.name or not (
+        if event.name not in call.step.names or not (
             recorded is None
             or recorded == call.arguments
             or call.form.same_call(recorded, call.arguments)
         ):
-            raise Mismatch(str(call), call.site)
+            raise Mismatch(call.does, call.site)
         self.running += not call.running
         call.running = True
         call.attempt = event.attempt
@@ -160,10 +162,14 @@ class StepCalls:
                 error.__cause__ = cause
             self._journal.raise_in(call.future, error)
 
-    def on_run_retried(self, event: events.RunRetried) -> None:
+    def give_new_ids(self, log: int, first_op: int = 0) -> None:
+        """To the calls that an earlier log may have started, and this one has not."""
         for call in self.open.values():
-            if call.op >= event.first_op and not call.starts:
-                call.log = event.log
+            if call.op >= first_op and not call.starts:
+                call.log = log
+
+    def on_run_retried(self, event: events.RunRetried) -> None:
+        self.give_new_ids(event.log, event.first_op)
         for op in filter(self.open.__contains__, event.steps):
             call = self.changed[op] = self.open[op]
             self._stop_running(call)

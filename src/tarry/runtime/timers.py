@@ -16,6 +16,7 @@ Callback = tuple[Callable[..., Any], Any, Context | None]  # with its arguments 
 
 class Timer(Handle):
     __slots__ = ("_seconds", "_timers", "op", "site", "span")
+    does = "starts a timer"
 
     def __init__(
         self, timers: "Timers", journal: Journal, span: Span, callback: Callback, site: str
@@ -33,9 +34,6 @@ class Timer(Handle):
 
     def when(self) -> float:
         return self._seconds
-
-    def __str__(self) -> str:
-        return "starts a timer"
 
 
 class Timers:

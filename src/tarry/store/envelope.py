@@ -25,6 +25,7 @@ else:
 E = TypeVar("E", bound=AnyEvent)
 MARK = b"\xc1"  # MessagePack never uses it
 OPENING = MARK + b"\x93"  # with the header of an `Envelope`; seldom found elsewhere
+DAMAGE = (DecodeError, zstd.ZstdError)  # what reading a damaged log raises
 _COMPRESSED = 1  # with Zstandard
 _LEVEL = 1  # a quick one, as the writer holds the lock meanwhile
 _SMALLEST_PIECE = 32  # longer than a stand-in; see tx/bulk.py

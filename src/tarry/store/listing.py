@@ -2,16 +2,19 @@
 
 import json
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from itertools import cycle
 from typing import Any, get_args
 
 from tarry.model import bounds, limits
 from tarry.model.events import RunStatus
+from tarry.model.failure import Failure
+from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
+NEWEST = (2**62, "")
 
 
 def prefix_range(prefix: str) -> tuple[str, str]:
@@ -27,11 +30,13 @@ async def runs(
     store: Store,
     *,
     statuses: tuple[RunStatus, ...] = STATUSES,
-    workflow: str | None = None,
+    workflows: Collection[str] | None = None,
     key: str | None = None,
     attributes: dict[str, str] | None = None,
+    parent: str | None = None,
+    since: int = 0,
     limit: int | None = None,
-    before: tuple[int, str] = (2**62, ""),
+    before: tuple[int, str] = NEWEST,
 ) -> AsyncIterator[RunRow]:
     """`before` is the (created_at, id) to go on from."""
     if limit == 0:
@@ -41,7 +46,7 @@ async def runs(
     # Each index holds every match in the same order, so any of them can give the next page. Taking
     # turns, the one with the fewest other runs carries the search, and no statistics are needed.
     for query, parameters in cycle(
-        await _indexes(store, statuses, workflow, key, attributes or {})
+        await _indexes(store, statuses, workflows, key, attributes or {}, parent)
     ):
         rows = await store.read(
             query, before=before[0], before_id=before[1], limit=page, **parameters
@@ -49,7 +54,11 @@ async def runs(
         for values in rows:
             run = RunRow(*values)
             before = run.created_at, run.id
-            if run.status not in statuses or workflow not in (None, run.workflow):
+            if run.created_at < since:
+                return
+            if run.status not in statuses or parent not in (None, run.parent):
+                continue
+            if workflows is not None and run.workflow not in workflows:
                 continue
             if not wanted or wanted <= run.extras().attributes.items():
                 yield run
@@ -60,19 +69,37 @@ async def runs(
         page = min(bounds.LISTING_PAGE_RUNS, page * 2)
 
 
+async def with_failures(
+    store: Store, found: AsyncIterator[RunRow]
+) -> AsyncIterator[tuple[RunRow, Failure | None]]:
+    """Each run, with what failed or stalled it."""
+    while True:
+        page: list[RunRow] = []
+        while len(page) < bounds.LISTING_ENDINGS and (run := await anext(found, None)):
+            page.append(run)
+        failures = await reading.failures(store, page)
+        for each in page:
+            yield each, failures.get(each.id)
+        if len(page) < bounds.LISTING_ENDINGS:
+            return
+
+
 async def _indexes(
     store: Store,
     statuses: tuple[RunStatus, ...],
-    workflow: str | None,
+    workflows: Collection[str] | None,
     key: str | None,
     attributes: dict[str, str],
+    parent: str | None,
 ) -> list[tuple[str, dict[str, Any]]]:
     if key is not None:
         return [("runs_with_key", {"key": key})]
     found = [("runs_with_attribute", {"key": k, "value": v}) for k, v in attributes.items()]
-    if found and workflow is None and statuses == STATUSES:
+    if parent is not None:
+        found.append(("runs_with_parent", {"parent": parent}))
+    if found and workflows is None and statuses == STATUSES:
         return found
-    names = [workflow] if workflow is not None else await _workflows_among(store, statuses)
+    names = await _workflows_among(store, statuses) if workflows is None else workflows
     # Every name under every status, as a run may move on before it is read.
     groups = [(status, name) for status in statuses for name in names]
     return [*found, ("runs_listed", {"groups": json.dumps(groups)})]

@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator
 from itertools import starmap
 from typing import cast
 
-from tarry.errors import RunNotFoundError
+from tarry.errors import RunNotFoundError, SerializationError
 from tarry.model import bounds
-from tarry.model.events import AnyEvent, Ending, decode_events
+from tarry.model.events import AnyEvent, Ending, RunFailed, decode_events
+from tarry.model.failure import Failure
 from tarry.store import envelope
 from tarry.store.rows import PieceRow, RunRow, TokenRow, WorkerRow
 from tarry.store.store import Store
@@ -27,6 +28,23 @@ async def ending(store: Store, run_id: str) -> Ending | None:
             return None
         return cast(Ending, (await _opened(store, run_id, decode_events(events)[-1:]))[0])
     raise RunNotFoundError(run_id)
+
+
+async def failures(store: Store, runs: list[RunRow]) -> dict[str, Failure]:
+    """Of those that have failed or are stalled, by id."""
+    stalls = {run.id: run.extras().stall for run in runs if run.status == "stalled"}
+    found = {run_id: stall.failure for run_id, stall in stalls.items() if stall is not None}
+    if failed := [run.id for run in runs if run.status == "failed"]:
+        for run_id, events in await store.read("run_endings", runs=json.dumps(failed)):
+            if events is not None and isinstance(last := decode_events(events)[-1], RunFailed):
+                found[run_id] = last.failure
+    return found
+
+
+async def registered_schema(store: Store, token: str, hook_id: str) -> str | None:
+    """Of the payload class that a hook was created with."""
+    rows = await store.read("schema_of_hook", token=token, hook_id=hook_id)
+    return rows[0][0] if rows else None
 
 
 async def token(store: Store, token: str) -> TokenRow | None:
@@ -55,9 +73,14 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     )
     if not rows:  # pruned meanwhile
         raise RunNotFoundError(run.id)
-    events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
-    if any(envelope.OPENING in data for (data,) in rows):
-        return await _opened(store, run.id, events)
+    try:
+        events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
+        if any(envelope.OPENING in data for (data,) in rows):
+            return await _opened(store, run.id, events)
+    except envelope.DAMAGE as error:
+        raise SerializationError(
+            f"The log of run {run.id} cannot be read from event {first} on: {error}"
+        ) from None
     return events
 
 

@@ -9,6 +9,7 @@ from tarry.errors import ErrorCode
 from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo
 from tarry.model.events import CancelRequested, RunStatus
+from tarry.model.holds import Build, Pause, Stall, between
 
 Values = tuple[Any, ...]  # a row, as a database gives and takes it
 UNLOCKED = 9
@@ -39,9 +40,18 @@ class WorkerRow(Row):
     workflows: str  # a JSON list, as is `limits`
     limits: str
     draining: int = 0
+    build: str = ""
+    arrival: int = 0  # counts workers as they join; one that was away, or has changed, joins anew
 
     def workflow_names(self) -> list[str]:
         return json.loads(self.workflows)  # type: ignore[no-any-return]
+
+
+class CounterRow(Row):
+    table, lock_rank = "counters", 1
+
+    name: str
+    value: int = 0
 
 
 class ScheduleRow(Row):
@@ -107,7 +117,9 @@ class Extras(Struct, omit_defaults=True):
     has_children: bool = False
     watched: bool = False
     reserved: list[str] = []
-    refused_by: list[str] = []  # workers whose code diverges from the log
+    refused_by: list[str] = []  # workers whose code cannot go on with it
+    stall: Stall | None = None  # from its first stall until it advances
+    pause: Pause | None = None
     hangs: int = 0
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
 
@@ -133,7 +145,7 @@ class RunRow(Row):
     epoch: int = 0  # the fence: it rises whenever the run changes hands
     alert: int = 0  # the owner has something to look at
     wake_at: int | None = None  # while it has no owner: when it needs one
-    log: int = 0  # the current log; continue_as_new and retry each begin another
+    log: int = 0  # the current log; continue_as_new, retry and rewind each begin another
     length: int = 0
     size: int = 0
     applied: int = 0  # events that the body had run on at the last flush
@@ -144,6 +156,22 @@ class RunRow(Row):
     buffered_bytes: int = 0
     packed_extras: bytes | None = None
     mail_checksum: int = 0  # over the messages in the inbox
+    first_build: str | None = None  # that began it; format 1 recorded none
+    last_build: str | None = None  # that last advanced it, and on which Python
+    python: str | None = None
+    offered_upto: int | None = None  # while it lies stalled: the last arrival that need not try it
+
+    @property
+    def has_begun(self) -> bool:
+        return self.length > 1 or self.log > 0
+
+    @property
+    def is_held(self) -> bool:
+        return self.status == "stalled" or self.status == "paused"
+
+    def between_builds(self, failing: Build) -> str:
+        last = None if self.last_build is None else Build(self.last_build, self.python or "")
+        return between(last, failing, has_begun=self.has_begun)
 
     def extras(self) -> Extras:
         return Extras() if self.packed_extras is None else _read_extras(self.packed_extras)
@@ -153,6 +181,11 @@ class RunRow(Row):
         for name, value in changes.items():
             setattr(extras, name, value)
         self.packed_extras = msgpack.encode(extras)
+
+    def forget_stall(self) -> None:
+        extras, self.offered_upto = self.extras(), None
+        if extras.stall is not None or extras.refused_by:
+            self.set_extras(stall=None, refused_by=[])
 
 
 class LogRow(Row):
@@ -244,6 +277,7 @@ class PastHookRow(Row):
     run_id: str
     created_at: int
     metadata: bytes | None
+    shape: str = ""
 
 
 class WatcherRow(Row):

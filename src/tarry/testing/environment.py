@@ -23,6 +23,7 @@ from tarry.testing.virtual_clock import VirtualClock
 
 T = TypeVar("T")
 _QUIET_ROUNDS = 12  # of the loop, enough for a notice to reach a job and the job the store
+_WAITING = (Phase.RESTING, Phase.HELD)
 _BUSY_SECONDS = 0.001
 _IDLE_SECONDS = 0.005
 
@@ -54,7 +55,7 @@ class Environment(Worker, _StandIn):
     """Replays every run at every wake. Clients and workers that open meanwhile join it."""
 
     def __init__(self, workflows: Workflows | list[Workflows], *, start: datetime | None = None):
-        super().__init__(workflows, max_resident=0, grace=0)
+        super().__init__(workflows, max_resident=0, grace=0, stall_limit=0, build="test")
         if start is not None and not isinstance(start, datetime):
             raise UsageError(f"start= takes an aware datetime, not {start!r:.80}.")
         begins = int(time.time()) * SECOND if start is None else durations.parse(start).micros
@@ -144,7 +145,5 @@ class Environment(Worker, _StandIn):
         return (
             not self.store.is_idle
             or len(supervisor.runner.attempts) > len(set(self._awaited_by_steps.values()))
-            or any(
-                actor.phase is not Phase.RESTING for actor in supervisor.residents.by_id.values()
-            )
+            or any(actor.phase not in _WAITING for actor in supervisor.residents.by_id.values())
         )

@@ -31,11 +31,18 @@ def release() -> str:
 
 class Lease:
     def __init__(
-        self, store: Store, seconds: float, workflows: Iterable[str], trouble: StoreTrouble
+        self,
+        store: Store,
+        seconds: float,
+        build: str,
+        workflows: Iterable[str],
+        trouble: StoreTrouble,
     ) -> None:
         self._store = store
         self._workflows = workflows
         self._trouble = trouble
+        self.build = build
+        self.arrival = 0  # its place among all the workers that have joined
         self.seconds = seconds
         self.renews_every = seconds / _RENEWALS_IN_A_LEASE
         self.is_draining = False  # the worker is stopping, and takes no new work
@@ -57,7 +64,7 @@ class Lease:
         renewed = await self._store.call(request)
         if renewed.before is None or not self.is_held_since(self.term):
             self.term += 1
-        self._renewed_at, self._stored_until = began, renewed.until
+        self._renewed_at, self._stored_until, self.arrival = began, renewed.until, renewed.arrival
         if known is None:
             return
         if renewed.before is None:
@@ -85,5 +92,6 @@ class Lease:
             workflows=json.dumps([*self._workflows]),
             limits="[]",
             draining=int(self.is_draining),
+            build=self.build,
         )
         return Renew(row, round(self.seconds * SECOND))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import anyio
+
 
 class Progress:
     """It is made whenever an attempt ends, or a run rests or leaves."""
@@ -11,6 +13,11 @@ class Progress:
 
     def on_next(self, callback: Callable[[], None]) -> None:
         self._callbacks[callback] = None
+
+    async def next(self) -> None:
+        progressed = anyio.Event()
+        self.on_next(progressed.set)
+        await progressed.wait()
 
     def made(self) -> None:
         if self._callbacks:

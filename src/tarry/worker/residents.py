@@ -47,6 +47,11 @@ class Residents:
         busy = len(self.by_id) - len(self._idle) - len(self._queued)
         return 0 if self._lease.is_draining else self._most_busy - busy
 
+    @property
+    def spare_room(self) -> int:
+        """For work that can wait."""
+        return self.room - self._most_busy // 2
+
     def on_alert(self, alert: RunAlert) -> None:
         if isinstance(alert.news, Taken):
             self.take_in(alert.news)

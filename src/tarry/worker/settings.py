@@ -11,6 +11,8 @@ class Settings:
     max_steps: int = 1000
     lease: float = 10.0
     grace: float = 5.0
+    stall_limit: float = 7 * 86400.0
+    build: str = ""
 
     def __post_init__(self) -> None:
         for name, least in (("max_resident", 0), ("max_steps", 1)):

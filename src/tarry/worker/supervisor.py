@@ -11,8 +11,11 @@ from anyio.abc import TaskGroup
 
 from tarry import logs
 from tarry.actors.run.actor import RunActor
+from tarry.actors.run.ports import Terms
 from tarry.actors.token import TokenActors
 from tarry.errors import StoreError
+from tarry.model.clock import SECOND
+from tarry.model.holds import Build
 from tarry.runtime.definitions import Workflow
 from tarry.store.backend import PATIENCE_SECONDS
 from tarry.store.rules.leases import Reap
@@ -20,6 +23,7 @@ from tarry.store.waking.notices import RunAlert
 from tarry.worker.jobs.backlog import measure_backlog
 from tarry.worker.jobs.intake import Intake
 from tarry.worker.jobs.membership import Membership
+from tarry.worker.jobs.revival import Revival
 from tarry.worker.jobs.scheduler import Scheduler
 from tarry.worker.jobs.sweep import Sweep
 from tarry.worker.lease import Lease
@@ -48,23 +52,25 @@ class Supervisor:
     ) -> None:
         self._store = store = tokens.store
         self._grace = settings.grace
-        self._trouble, self._progress, peers = StoreTrouble(store), Progress(), Peers()
+        self._trouble, self._progress, peers = StoreTrouble(store), Progress(), Peers(store)
         self._watchdog = Watchdog(store, settings.lease)
         self.workflows = workflows
-        self.lease = Lease(store, settings.lease, workflows, self._trouble)
+        self.lease = Lease(store, settings.lease, settings.build, workflows, self._trouble)
         self.runner = Runner(store, self.lease, self._progress)
         self.gates = Gates(store, settings.max_steps)
         make_steps = partial(RunSteps, self.runner, self.gates)
+        terms = Terms(Build(settings.build), round(settings.stall_limit * SECOND), peers.read_all)
 
         def make_actor(run_id: str) -> RunActor:
             home, outfit = self.residents, self.outfitter.outfit
-            return RunActor(run_id, tokens, home, make_steps, outfit, self._trouble)
+            return RunActor(run_id, tokens, home, make_steps, outfit, self._trouble, terms)
 
         self.residents = Residents(workflows, settings, self.lease, self._progress, make_actor)
         self.outfitter = Outfitter(store, workflows, self.residents, peers)
         self._membership = Membership(store, self.lease, peers, self._trouble)
         self._intake = Intake(store, workflows, self.residents, peers, self._progress)
         self._sweep = Sweep(store, self.residents, self.runner)
+        self._revival = Revival(store, workflows, self.residents, self.lease, self._progress)
         self._scheduled: set[str] = set()
         self._jobs: TaskGroup | None = None
         self._supervising: asyncio.Task[None] | None = None
@@ -95,14 +101,15 @@ class Supervisor:
         async with anyio.create_task_group() as self._jobs:
             self._start_job("membership", self._membership.serve)
             self._start_job("intake", self._intake.serve)
+            self._start_job("revival", self._revival.serve)
             self._start_job("sweep", self._sweep.serve)
             self._start_job("backlog", partial(measure_backlog, self._store, self.workflows))
             started.set()
 
     async def _start_schedules(self) -> None:
-        for name, workflow in list(self.workflows.items()):
-            if workflow.schedule is not None and name not in self._scheduled:
-                self._scheduled.add(name)
+        for workflow in list(self.workflows.values()):
+            if workflow.schedule is not None and workflow.name not in self._scheduled:
+                self._scheduled.add(workflow.name)
                 scheduler = Scheduler(self._store, workflow, self.lease, self.outfitter)
                 await scheduler.tick()
                 self._start_job("scheduler", scheduler.serve)
@@ -144,9 +151,7 @@ class Supervisor:
     async def _until(self, is_done: Callable[[], bool], seconds: float) -> None:
         with anyio.move_on_after(seconds):
             while not is_done():
-                progressed = anyio.Event()
-                self._progress.on_next(progressed.set)
-                await progressed.wait()
+                await self._progress.next()
 
     def let_go(self) -> None:
         """Drops every run from memory, and writes nothing."""

@@ -9,25 +9,26 @@ from types import FrameType
 from typing import Any
 
 from tarry import logs
-from tarry.actors.run import flushes, ports, uploads
+from tarry.actors.run import flushes, holding, ports, uploads
 from tarry.actors.run.alarm import RunAlarm
 from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
+from tarry.actors.run.holding import Holding
 from tarry.actors.run.inbox import Inbox
 from tarry.actors.token import TokenActors
 from tarry.codec import failures
-from tarry.errors import FatalError, ReplayDivergenceError
+from tarry.errors import FatalError
 from tarry.model import bounds, events
-from tarry.model.choices import NO_CHOICES
 from tarry.model.clock import SECOND
+from tarry.model.ids import generate_token
 from tarry.model.inbox import InboxPage
-from tarry.runtime.hooks import generate_token
 from tarry.runtime.machine import Machine, News, Output
 from tarry.runtime.specs import WorkflowSpec
 from tarry.store import reading
 from tarry.store.custody import Stale, Taken
 from tarry.store.rows import RunRow
 from tarry.store.rules.flush import Flush, Flushed
-from tarry.store.rules.ownership import HandOver, Release, Retake
+from tarry.store.rules.holding import Held
+from tarry.store.rules.ownership import Release, Retake
 from tarry.store.store import pause_after
 from tarry.store.waking.notices import RunLeft
 
@@ -53,7 +54,7 @@ class RunActor:
         *("_alarm", "_applied", "_cancel", "_committed", "_conflicts", "_failed_drains"),
         *("_failures", "_flush", "_home", "_hung", "_inbox", "_machine", "_outfit", "_output"),
         *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble"),
-        *("phase", "run_id"),
+        *("_holding", "_terms", "phase", "run_id"),
     )
 
     def __init__(
@@ -64,11 +65,12 @@ class RunActor:
         make_steps: ports.StepsMaker,
         outfit: ports.Outfit,
         trouble: ports.Trouble,
+        terms: ports.Terms,
     ) -> None:
         self.run_id = run_id
         self.phase = Phase.NEW
         self._tokens, self._store = tokens, tokens.store
-        self._home, self._outfit, self._trouble = home, outfit, trouble
+        self._home, self._outfit, self._trouble, self._terms = home, outfit, trouble, terms
         self._steps = make_steps(run_id, self.wake)
         self._inbox = Inbox()
         self._alarm = RunAlarm(self._store.clock)
@@ -78,6 +80,7 @@ class RunActor:
         self._committed: flushes.Committed
         self._machine: Machine | None = None
         self._output: Output  # the machine's latest
+        self._holding: Holding
         self._flush: Flush | None = None  # in the store now
         self._task: asyncio.Task[Any] | None = None
         # What it remembers across replays.
@@ -131,8 +134,8 @@ class RunActor:
         if self._hung:
             self._hung = False
             return Cue.HUNG
-        if isinstance(error, ReplayDivergenceError):
-            return Cue.DIVERGED
+        if isinstance(error, holding.REFUSALS):
+            return Cue.REFUSED
         if not isinstance(error, Exception):
             self.dismiss()
             raise error
@@ -143,6 +146,8 @@ class RunActor:
         if type(answer) is Stale:
             self._note_stale(answer)
             self._tell(Cue.STALE)
+        elif isinstance(answer, holding.REFUSALS):
+            self._tell(Cue.REFUSED, answer)
         elif isinstance(answer, Exception):
             self._trouble.store_failed(answer)
             self._tell(Cue.STORE_FAILED)
@@ -189,8 +194,10 @@ class RunActor:
             self._applied = 0
         extras = None if run.packed_extras is None else run.extras()
         self._run = run
-        self._committed = flushes.Committed(run, NO_CHOICES if extras is None else extras.choices())
+        self._committed = flushes.Committed(run, extras)
         self._inbox.start_over(taken.inbox)
+        if run.status == "paused":
+            return Cue.PAUSED, None
         spec = self._home.workflow_for(run.workflow, is_arriving=earlier is None)
         if spec is None:
             return Cue.NOT_FOR_HERE, None
@@ -230,6 +237,11 @@ class RunActor:
         self._output = self._machine.advance(given)
         if self._hung:  # the body took the interruption for an error of its own
             raise TimeoutError
+        if (slip := self._output.slip) is not None:
+            assert self._run is not None
+            is_checked = self._output.applied >= self._run.length  # a divergence says more
+            if is_checked and holding.stalls_for(slip, self._run, self._terms):
+                raise slip
         return self._output
 
     def _drop_machine(self) -> None:
@@ -272,7 +284,18 @@ class RunActor:
             self._conflicts[conflict.hook_id] = conflict
         starts = steps.reserve(output, now)
         flush = flushes.next_flush(self._committed, output, inbox, taken, starts, now)
-        return (Cue.NOTHING_TO_WRITE, None) if flush is None else (_NEEDS_FLUSH, flush)
+        if flush is None:
+            return Cue.NOTHING_TO_WRITE, None
+        flush.build = self._terms.build
+        return (Cue.HAS_MISFITS if output.misfits else _NEEDS_FLUSH), flush
+
+    def _check_misfits(self, flush: Flush) -> Found:
+        async def checked() -> Flush:
+            await holding.check_misfits(self._store, self.run_id, self._output)
+            return flush
+
+        self._in_task(checked(), _NEEDS_FLUSH)
+        return None
 
     def _submit_flush(self, flush: Flush) -> Found:
         if flush.size > 2 * bounds.PIECE_BYTES and (pieces := uploads.pieces_ahead_of(flush)):
@@ -351,23 +374,22 @@ class RunActor:
         self._store.loop.call_later(pause_after(self._failures), self._tell, Cue.DUE)
         return None
 
-    def _hand_over(self, error: ReplayDivergenceError) -> Found:
-        async def offer() -> Any:
-            rows = await reading.workers(self._store)
-            able = [row.id for row in rows if self.workflow in row.workflow_names()]
-            # True, Stale, or else the ending that is left.
-            return await self._store.call(HandOver(self._committed.fence, able)) or ending
+    def _hold(self, refusal: Exception | None) -> Found:
+        assert self._run is not None
+        self._flush, fence = None, self._committed.fence
+        self._alarm.set(None, self.wake)
+        self._holding = Holding(self._store, self._steps, self._terms, self._run, fence, refusal)
+        return self._write_hold(None)
 
-        self._drop_machine()
-        ending = events.failed(failures.capture(error.with_traceback(None)), "REPLAY_DIVERGENCE")
-        self._in_task(offer(), Cue.COMMITTED)
+    def _write_hold(self, _: object) -> Found:
+        self._in_task(self._holding.write(), _COMMITTED)
         return None
 
-    def _read_hand_over(self, answer: bool | events.RunFailed) -> Found:
-        if answer is not True:
-            return Cue.CANNOT_GO_ON, answer
-        logs.warn("run_handed_over", run_id=self.run_id, cause="it diverges on this worker")
-        return Cue.ENDED, None
+    def _read_hold(self, held: Held) -> Found:
+        if held.fence is None:
+            return Cue.ENDED, None
+        self._committed.fence = held.fence
+        return (_NEEDS_FLUSH if self._steps.outcomes else Cue.NOTHING_TO_WRITE), None
 
     def _fail(self, ending: events.RunFailed) -> Found:
         flush = flushes.failure(self._committed.fence, ending)
@@ -430,8 +452,10 @@ _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
     Action.APPLY_ANSWER: RunActor._apply_answer,
     Action.REST: RunActor._rest,
     Action.BACK_OFF: RunActor._back_off,
-    Action.HAND_OVER: RunActor._hand_over,
-    Action.READ_HAND_OVER: RunActor._read_hand_over,
+    Action.CHECK_MISFITS: RunActor._check_misfits,
+    Action.HOLD: RunActor._hold,
+    Action.WRITE_HOLD: RunActor._write_hold,
+    Action.READ_HOLD: RunActor._read_hold,
     Action.FAIL: RunActor._fail,
     Action.RELEASE: RunActor._release,
     Action.RELEASE_NOW: RunActor._release_now,

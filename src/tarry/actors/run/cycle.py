@@ -27,7 +27,8 @@ class Phase(StrEnum):
     FLUSHING = auto()
     RESTING = auto()
     BACKING_OFF = auto()
-    HANDING_OVER = auto()  # looks for a worker whose code can replay the log
+    HOLDING = auto()  # the run is paused, or this code cannot go on with it: that is being written
+    HELD = auto()  # and its running steps have yet to end
     FAILING = auto()  # ends the run, without its body
     RELEASING = auto()
     GONE = auto()
@@ -52,10 +53,12 @@ class Cue(StrEnum):
     NOTHING_TO_WRITE = auto()
     NOT_FOR_HERE = auto()  # this worker lacks the workflow, or has no room
     ENDED = auto()
-    DIVERGED = auto()
+    HAS_MISFITS = auto()
+    PAUSED = auto()
+    REFUSED = auto()  # this code cannot go on with the run
     CANNOT_GO_ON = auto()
     HUNG = auto()
-    BROKE = auto()  # an error of tarry's own, or a log that cannot be read
+    BROKE = auto()  # an error of tarry's own
 
 
 class Action(StrEnum):
@@ -70,8 +73,10 @@ class Action(StrEnum):
     APPLY_ANSWER = auto()
     REST = auto()
     BACK_OFF = auto()
-    HAND_OVER = auto()
-    READ_HAND_OVER = auto()
+    CHECK_MISFITS = auto()
+    HOLD = auto()
+    WRITE_HOLD = auto()
+    READ_HOLD = auto()
     FAIL = auto()
     RELEASE = auto()
     RELEASE_NOW = auto()
@@ -86,7 +91,7 @@ _IN_ANY_PHASE: dict[Cue, Move] = {
     C.DISMISS: (P.GONE, A.LEAVE),
     C.STORE_FAILED: (P.BACKING_OFF, A.BACK_OFF),
     C.HUNG: (P.BACKING_OFF, A.BACK_OFF),
-    C.DIVERGED: (P.HANDING_OVER, A.HAND_OVER),
+    C.REFUSED: (P.HOLDING, A.HOLD),
     C.BROKE: (P.RELEASING, A.SET_ASIDE),
 }
 _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
@@ -102,6 +107,7 @@ _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
     P.REPLAYING: {
         C.LOG_PAGE: (P.REPLAYING, A.REPLAY),
         C.CAUGHT_UP: (P.TURNING, A.TURN),
+        C.PAUSED: (P.HOLDING, A.HOLD),
         C.NOT_FOR_HERE: (P.RELEASING, A.RELEASE_NOW),
         C.CANNOT_GO_ON: (P.FAILING, A.FAIL),
     },
@@ -112,14 +118,16 @@ _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
         C.WAKE: (P.TURNING_WOKEN, A.NOTHING),
         C.NEEDS_REPLAY: (P.TAKING, A.RETAKE),
         C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
+        C.HAS_MISFITS: (P.FLUSHING, A.CHECK_MISFITS),
         C.NOTHING_TO_WRITE: (P.RESTING, A.REST),
     },
     P.TURNING_WOKEN: {
         C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),
+        C.HAS_MISFITS: (P.FLUSHING, A.CHECK_MISFITS),
         C.NOTHING_TO_WRITE: (P.SCHEDULED, A.SCHEDULE_TURN),
     },
     P.FLUSHING: {
-        C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),  # its large values have gone ahead
+        C.NEEDS_FLUSH: (P.FLUSHING, A.FLUSH),  # after its misfits, or its large values
         C.COMMITTED: (P.FLUSHING, A.APPLY_ANSWER),
         C.STALE: (P.TAKING, A.RETAKE),
         C.CAUGHT_UP: (P.SCHEDULED, A.SCHEDULE_TURN),
@@ -133,11 +141,16 @@ _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
     P.BACKING_OFF: {
         C.DUE: (P.TAKING, A.RETAKE),
     },
-    P.HANDING_OVER: {
-        C.COMMITTED: (P.HANDING_OVER, A.READ_HAND_OVER),
+    P.HOLDING: {
+        C.COMMITTED: (P.HOLDING, A.READ_HOLD),
         C.STALE: (P.TAKING, A.RETAKE),
+        C.NEEDS_FLUSH: (P.HOLDING, A.WRITE_HOLD),
+        C.NOTHING_TO_WRITE: (P.HELD, A.NOTHING),
+        C.REFUSED: (P.BACKING_OFF, A.BACK_OFF),
         C.ENDED: (P.GONE, A.LEAVE),
-        C.CANNOT_GO_ON: (P.FAILING, A.FAIL),
+    },
+    P.HELD: {
+        C.WAKE: (P.HOLDING, A.WRITE_HOLD),
     },
     P.FAILING: {
         C.COMMITTED: (P.GONE, A.LEAVE),

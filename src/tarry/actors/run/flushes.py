@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from tarry.actors.run.inbox import Inbox
-from tarry.model.choices import NO_CHOICES, Choices
+from tarry.model.choices import NO_CHOICES
 from tarry.model.commands import CancelChildren, Closing, DisposeHook
 from tarry.model.events import AnyEvent, RunContinued, RunFailed, StepCompleted, StepStarted
 from tarry.model.inbox import Message
 from tarry.runtime.machine import Output
 from tarry.store.custody import Fence
-from tarry.store.rows import RunRow
+from tarry.store.rows import Extras, RunRow
 from tarry.store.rules.flush import Flush, Flushed
 
 FINAL_DRAIN_TRIES = 8
@@ -20,16 +20,17 @@ FINAL_DRAIN_TRIES = 8
 class Committed:
     """What the store is known to have of a run."""
 
-    __slots__ = ("_buffered", "choices", "fence")
+    __slots__ = ("_buffered", "_was_refused", "choices", "fence")
 
-    def __init__(self, run: RunRow, choices: Choices) -> None:
+    def __init__(self, run: RunRow, extras: Extras | None) -> None:
         self.fence = Fence.of(run)
-        self.choices = choices
+        self.choices = NO_CHOICES if extras is None else extras.choices()
+        self._was_refused = extras is not None and bool(extras.stall or extras.refused_by)
         self._buffered = run.buffered
 
     def now_has(self, flush: Flush, answer: Flushed) -> None:
         self.fence, self._buffered = answer.fence, flush.buffered
-        self.choices = flush.choices or self.choices
+        self.choices, self._was_refused = flush.choices or self.choices, False
 
     def lacks_state(self, output: Output, inbox: Inbox) -> bool:
         """Whether something has changed that no event records."""
@@ -37,6 +38,7 @@ class Committed:
             inbox.first != self.fence.mail_taken
             or output.buffered < self._buffered  # senders may be waiting for that room
             or output.choices is not self.choices
+            or self._was_refused
         )
 
 
@@ -49,7 +51,7 @@ def next_flush(
     now: int,
 ) -> Flush | None:
     starts = [*output.timers, *step_starts] if output.timers else step_starts
-    has_writes = output.facts or output.commands or starts or output.closing
+    has_writes = output.facts or output.commands or starts or output.closing or output.misfits
     # Only the store can tell whether a payload came before a deadline that has passed.
     is_overdue = output.next_deadline is not None and output.next_deadline <= now
     if not (has_writes or inbox.is_behind or is_overdue or committed.lacks_state(output, inbox)):

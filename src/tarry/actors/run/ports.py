@@ -1,11 +1,13 @@
 """What a run actor needs from its worker."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 from tarry.model.events import AnyEvent
+from tarry.model.holds import Build
 from tarry.runtime.machine import Output
 from tarry.runtime.specs import WorkflowSpec
+from tarry.store.rows import WorkerRow
 from tarry.store.rules.flush import Flush
 
 
@@ -32,11 +34,21 @@ class Home(Protocol):
     def left(self, actor: Resident) -> None: ...
 
 
+class Terms(NamedTuple):
+    """What a worker's runs go by when its code cannot go on with them."""
+
+    build: Build
+    stall_limit: int
+    workers: Callable[[], Awaitable[list[WorkerRow]]]  # reads them afresh
+
+
 class Steps(Protocol):
     """One run's attempts at steps. They outlive its machine, so a replay repeats none."""
 
     @property
     def has_attempts(self) -> bool: ...
+    @property
+    def are_running(self) -> bool: ...
     @property
     def need_their_body(self) -> bool: ...
     @property
@@ -47,6 +59,7 @@ class Steps(Protocol):
     @property
     def outcomes(self) -> Sequence[AnyEvent]: ...
     def adopt(self, replayed: Output) -> None: ...
+    def keep_only(self, running: Mapping[int, int]) -> None: ...
     def reserve(self, output: Output, now: int) -> list[AnyEvent]: ...
     def committed(self, outcomes: int) -> None: ...
     def launch(self, output: Output) -> None: ...

@@ -33,7 +33,9 @@ def claim(tx: Tx, run: RunRow, create: CreateHook) -> HookCreated | HookConflict
 def pass_to(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
     if row.hook_id != hook_id:
         if row.hook_id and row.run_id:
-            past = PastHookRow(row.token, row.hook_id, row.run_id, row.created_at, row.metadata)
+            past = PastHookRow(
+                row.token, row.hook_id, row.run_id, row.created_at, row.metadata, row.shape
+            )
             tx.add((row.token, row.hook_id), past)
         row.hook_id, row.run_id, row.created_at = hook_id, run.id, tx.now
     row.live, row.reserved_for = 1, None
@@ -47,9 +49,16 @@ def revive(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
     past = tx.get(PastHookRow, (row.token, hook_id))
     pass_to(tx, row, run, hook_id)
     if past is not None:
-        row.created_at, row.metadata = past.created_at, past.metadata
-        row.shape, row.webhook, row.retain_until = "", None, None
+        row.created_at, row.metadata, row.shape = past.created_at, past.metadata, past.shape
+        row.webhook = row.retain_until = None
         tx.delete(PastHookRow, (row.token, hook_id))
+
+
+def reserve(rows: list[TokenRow], run: RunRow) -> None:
+    """Keeps free tokens for the run, until that claims them or ends."""
+    for row in rows:
+        row.reserved_for, row.retain_until = run.id, None
+    run.set_extras(reserved=[*dict.fromkeys(run.extras().reserved + [row.token for row in rows])])
 
 
 def free(tx: Tx, token: str, hook_id: str, *, retain: bool = False) -> None:

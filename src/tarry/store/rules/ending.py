@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.store.rows import RunRow, TokenRow, WatcherRow
-from tarry.store.rules import claims, inbox, log
+from tarry.store.rules import claims, inbox, log, pausing
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -44,6 +44,7 @@ def end(
     run.alert = run.buffered = run.buffered_bytes = 0
     tx.notify(RunLeft(run.id, ending))
     if run.packed_extras is not None:
+        run.forget_stall()
         _tell_others(tx, run, ending)
 
 
@@ -112,7 +113,8 @@ class Cancel(CallRequest[None]):
             raise EntityConflictError("A run cannot terminate itself. Return or raise instead.")
         if run.status == "cancelled":
             return
-        if self.terminate or (run.status == "pending" and run.length == 1):
+        pausing.unpause(tx, run)
+        if self.terminate or not run.has_begun:
             if run.owner is not None:
                 tx.notify(RunAlert(run.owner, run.id))
             ending = events.cancelled(self.reason, terminated=self.terminate)

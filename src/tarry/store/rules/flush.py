@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from hashlib import blake2b
+from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from tarry.model import events
 from tarry.model.choices import Choices
 from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, MakeCall
 from tarry.model.events import AnyEvent
+from tarry.model.holds import Build
 from tarry.model.inbox import InboxPage, Message
 from tarry.store.custody import Fence, Stale
 from tarry.store.envelope import Sealer
@@ -45,6 +47,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     buffered: int = 0
     buffered_bytes: int = 0
     choices: Choices | None = None
+    build: Build | None = None  # that ran the body
     size: int = 0  # of its values
     sealer: Sealer | None = None  # with its large values, if their pieces were stored ahead
 
@@ -81,6 +84,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         run = tx.get(RunRow, self.fence.run_id)
         if run is None or not self.fence.holds_for(run):
             return Stale(went_back=self.fence.is_ahead_of(run))
+        if run.status == "paused":
+            return Stale()
         if self.taken and not inbox.still_has(tx, run, self.taken):
             return Stale(went_back=True)
         if self.closing and not self.closing.saw_cancel and inbox.has_cancel(run):
@@ -93,6 +98,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             made = decisions.Decisions(tx, run, self.commands)
             decided, wants_inbox = made.events + decided, wants_inbox or made.took_from_inbox
         logged = [*self.facts, *decided]
+        if self.build is not None:
+            _note_build(run, self.build, has_advanced=bool(logged or self.closing))
         if self.closing is not None:
             _close(tx, run, self.closing, logged)
             return Flushed(Fence.of(run), decided, False, None)
@@ -111,12 +118,20 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
         if self.choices is not None:
             run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
-        if run.packed_extras is not None and self.facts and run.extras().refused_by:
-            run.set_extras(refused_by=[])
         for fact in self.facts if self.taken else ():
             if type(fact) is events.HookReceived and fact.asks and fact.skipped:
                 # No encoded value is empty, so this tells the asker that it was skipped.
                 decisions.answer_ask(tx, fact.token, fact.resume_id, b"")
+
+
+def _note_build(run: RunRow, build: Build, *, has_advanced: bool) -> None:
+    if has_advanced:
+        if run.last_build is None and not run.has_begun:
+            run.first_build = build.name
+        run.last_build, run.python = build.name, build.python
+    # Otherwise what stalled the run may still be ahead, in its inbox.
+    if run.packed_extras is not None and (has_advanced or run.mail_taken == run.mail_end):
+        run.forget_stall()
 
 
 def _close(tx: Tx, run: RunRow, closing: Closing, logged: list[AnyEvent]) -> None:
@@ -133,17 +148,18 @@ def _continue(
 ) -> None:
     """Ends one log and begins the next. The carried hooks' claims and inbox are not touched."""
     carried: list[AnyEvent] = []
-    kept = set()
+    kept, payloads = set(), [*closing.carry.get("", ())]
     for token, hook_id in closing.hooks or ():
         row = tx.get(TokenRow, token)
         if hook_id in closing.carry and row is not None and row.hook_id == hook_id:
             kept.add(hook_id)
             carried.append(events.HookCarried(0, tx.now, hook_id, token))
-            carried += [replace(event, fits=None) for event in closing.carry[hook_id]]
+            payloads += closing.carry[hook_id]
         else:
             claims.free(tx, token, hook_id, retain=True)
     late = inbox.take_payloads(tx, run, lambda hook_id: hook_id not in kept)
-    untaken = run.buffered - (len(carried) - len(kept)) + len(late)
+    carried += [replace(event, fits=None) for event in sorted(payloads, key=attrgetter("seq"))]
+    untaken = run.buffered - len(payloads) + len(late)
     log.append(tx, run, [*logged, *late, replace(continued, time=tx.now, untaken=untaken)])
     log.begin_another(run)
     assert closing.created is not None
@@ -154,6 +170,7 @@ def _continue(
         seed=blake2b(closing.created.seed, digest_size=16).digest(),
         log=run.log,
         format=events.FORMAT,
+        rewinds=(),
     )
     log.append(tx, run, [created])
     log.append(tx, run, carried, copied=True)

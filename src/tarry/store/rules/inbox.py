@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from tarry.model import bounds
-from tarry.model.events import AnyEvent, CancelRequested, HookReceived, decode_event, encode
+from tarry.model.events import AnyEvent, CancelRequested, HookReceived, decode_message, encode
 from tarry.model.inbox import InboxPage, Message
 from tarry.store.rows import MailRow, RunRow
 from tarry.store.tx.loaded import Loaded
@@ -23,7 +23,7 @@ def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) ->
     run.mail_end += 1
     _account(run, size, accepted_at)
     if run.owner is None:
-        return make_due(tx, run, tx.now)
+        return None if run.is_held else make_due(tx, run, tx.now)
     run.alert = 1
     page = None
     if tx.bulk.is_whole(data):  # an owner in this process need not read it back
@@ -72,7 +72,7 @@ def front(tx: Tx, run: RunRow, *, fence_moved: bool) -> InboxPage:
         if not tx.bulk.is_whole(row.event):
             end = row.seq
             break
-        event = decode_event(row.event)
+        event = decode_message(row.event)
         messages.append(Message(row.seq, row.accepted_at, len(row.event), event, fence_moved))
     return InboxPage(first, end, messages, tx.now if end == run.mail_end else None, has_cancel(run))
 
@@ -109,7 +109,7 @@ def take_payloads(
     taken = []
     seqs = range(max(first, run.mail_taken), run.mail_end)
     for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs]):
-        event = decode_event(row.event)
+        event = decode_message(row.event)
         if isinstance(event, HookReceived) and wanted(event.hook_id):
             event.accepted_at = row.accepted_at
             taken.append(event)

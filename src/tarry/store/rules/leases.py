@@ -3,17 +3,20 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tarry.store.rows import RunRow, WorkerRow
+from tarry.store.rows import CounterRow, RunRow, WorkerRow
 from tarry.store.rules import ownership, permits
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import WorkersChanged
 
+_ARRIVALS = "workers"
+
 
 class Renewed(Struct):
     until: int
     before: int | None  # when the lease ran until. None if the store had no such worker
+    arrival: int
 
 
 class Renew(Request[Renewed]):
@@ -29,11 +32,17 @@ class Renew(Request[Renewed]):
         worker = replace(self.worker, lease_until=tx.now + self.lease)
         before = tx.get(WorkerRow, worker.id)
         if before is not None:
-            worker.limits = before.limits
+            worker.limits, worker.arrival = before.limits, before.arrival
+        if before is None or before.lease_until <= tx.now or before.workflows != worker.workflows:
+            # Under the counter's lock, so whoever sees this arrival has seen all earlier ones.
+            arrivals = tx.get(CounterRow, _ARRIVALS) or tx.add(_ARRIVALS, CounterRow(_ARRIVALS))
+            worker.arrival = arrivals.value = arrivals.value + 1
         tx.add(worker.id, worker)
         if before is None or before.draining != worker.draining:
             tx.notify(WorkersChanged())
-        return Renewed(worker.lease_until, None if before is None else before.lease_until)
+        return Renewed(
+            worker.lease_until, None if before is None else before.lease_until, worker.arrival
+        )
 
 
 class Reap(Request[None]):

@@ -2,6 +2,8 @@
 
 from typing import cast
 
+from msgspec import DecodeError
+
 from tarry.errors import RunNotFoundError
 from tarry.model import bounds, limits
 from tarry.model.events import AnyEvent, Ending, RunCreated, decode_events, encode
@@ -96,7 +98,10 @@ def if_short(tx: Tx, run: RunRow) -> list[AnyEvent]:
     if not all(tx.bulk.is_whole(row.events) for row in rows):
         return []
     rows.sort(key=lambda row: row.upto)
-    events = [event for row in rows for event in decode_events(row.events)]
+    try:
+        events = [event for row in rows for event in decode_events(row.events)]
+    except DecodeError:  # the run's own actor will find that, and not fail the others taken
+        return []
     has_envelope = run.size >= envelope.least_bytes() and any(map(envelope.envelopes_in, events))
     return [] if has_envelope else events
 

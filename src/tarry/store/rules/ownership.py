@@ -34,6 +34,26 @@ class Take(Request[list[Taken]]):
         ]
 
 
+class TakeStalled(Request[list[Taken]]):
+    """Takes those of these stalled runs that the worker has yet to try."""
+
+    worker: str
+    run_ids: list[str]
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(WorkerRow, self.worker)
+        for run_id in self.run_ids:
+            _want_to_give(rows, run_id)
+
+    def apply(self, tx: Tx) -> list[Taken]:
+        worker = tx.get(WorkerRow, self.worker)
+        return [
+            _give(tx, run, self.worker)
+            for run in tx.get_all(RunRow, self.run_ids)
+            if worker and run.offered_upto is not None and run.offered_upto < worker.arrival
+        ]
+
+
 class Retake(Request[Taken | Stale]):
     """Reads afresh a run that the worker owns, and fences off its own earlier writes."""
 
@@ -60,7 +80,7 @@ def _want_to_give(rows: Loaded, run_id: str) -> None:
 
 def _give(tx: Tx, run: RunRow, worker: str, *, went_back: bool = False) -> Taken:
     # The alert stays until the first flush, so a worker that missed this answer still finds out.
-    run.owner, run.alert, run.wake_at = worker, 1, None
+    run.owner, run.alert, run.wake_at, run.offered_upto = worker, 1, None, None
     run.epoch += 1
     page = inbox.front(tx, run, fence_moved=True)
     return Taken(replace(run), page, log.if_short(tx, run), went_back)
@@ -89,34 +109,17 @@ class Release(Request[Stale | None]):
 def disown(tx: Tx, run: RunRow, wake_at: int | None) -> None:
     run.owner, run.alert = None, 0
     run.epoch += 1
-    if wake_at is not None:
+    if wake_at is not None and run.status != "paused":
         inbox.make_due(tx, run, wake_at)
 
 
-class HandOver(Request[bool | Stale]):
-    """Passes a run that diverges here to a worker that has not yet tried it, if there is one."""
-
-    fence: Fence
-    candidates: list[str]
-
-    def needs(self, rows: Loaded) -> None:
-        rows.want(RunRow, self.fence.run_id)
-        for worker in self.candidates:
-            rows.want(WorkerRow, worker)
-
-    def apply(self, tx: Tx) -> bool | Stale:
-        run = tx.get(RunRow, self.fence.run_id)
-        if run is None or not self.fence.holds_for(run):
-            return Stale(self.fence.is_ahead_of(run))
-        refused_by = [*run.extras().refused_by, self.fence.owner]
-        for other in tx.get_all(WorkerRow, self.candidates):
-            if other.id not in refused_by and other.lease_until > tx.now and not other.draining:
-                run.set_extras(refused_by=refused_by)
-                run.owner, run.alert = other.id, 1
-                run.epoch += 1
-                tx.notify(RunAlert(other.id, run.id))
-                return True
-        return False
+def alert_or_wake(tx: Tx, run: RunRow, wake_at: int) -> None:
+    """Has the run's owner look at it, or else a worker take it then."""
+    if run.owner is None:
+        inbox.make_due(tx, run, wake_at)
+    else:
+        run.alert = 1
+        tx.notify(RunAlert(run.owner, run.id))
 
 
 class RecordHang(Request[None]):

@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from tarry.store import rows as tables
 from tarry.store.rows import RunRow
+from tarry.store.rules import starting
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -26,7 +27,8 @@ class Prune(Request[list[str]]):
         for run_id in self.run_ids:
             rows.want_found(tables.TokenRow, "run_id", run_id)
             rows.want_found(tables.RunResumeRow, "run_id", run_id)
-            rows.want(RunRow, run_id)
+            if (run := rows.peek(RunRow, run_id)) and (key := run.extras().key):
+                rows.want(tables.StartKeyRow, key)
 
     def apply(self, tx: Tx) -> list[str]:
         found = tx.get_all(RunRow, self.run_ids)
@@ -67,8 +69,7 @@ def _delete(tx: Tx, run: RunRow) -> None:
     for claim in tx.find(tables.RunResumeRow, "run_id", run.id):
         tx.delete(tables.ResumeRow, (claim.token, claim.resume_id))
         tx.delete(tables.RunResumeRow, (run.id, claim.resume_id))
-    if extras.key is not None:
-        tx.delete(tables.StartKeyRow, extras.key)
+    starting.free_key(tx, run)
     for key, value in extras.attributes.items():
         tx.delete(tables.AttributeRow, (key, value, run.created_at, run.id))
     for table in _OWNED_BY_A_RUN:

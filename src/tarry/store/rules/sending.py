@@ -172,8 +172,7 @@ class Send(CallRequest[HookInfo | None]):
         run = existing(tx, start.apply(tx, caller))
         if run.ended_at is not None:  # its key, or an earlier attempt, led to a run that is over
             return None
-        row.reserved_for = run.id
-        run.set_extras(reserved=[*run.extras().reserved, row.token])
+        claims.reserve([row], run)
         return run.id
 
     def _event(self, tx: Tx, hook_id: str) -> HookReceived:

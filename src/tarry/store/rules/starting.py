@@ -96,7 +96,7 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
         tx.add(row_key, StartKeyRow(*row_key, new.run_id, digest))
         return None
     workflow, *digests = msgpack.decode(first.digest)
-    if workflow != new.workflow or not (
+    if workflow not in (new.workflow, *key.aliases) or not (
         any(map(eq, digests, key.digests))
         or ((created := log.first_event(tx, first.run_id)) and key.is_same(created))
     ):
@@ -105,6 +105,17 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
             "with another workflow or other arguments."
         )
     return first.run_id
+
+
+def key_row(tx: Tx, run: RunRow) -> StartKeyRow | None:
+    """Of the key that the run was started with, which a rewind may have given to another."""
+    key = run.extras().key
+    return None if key is None else tx.get(StartKeyRow, key)
+
+
+def free_key(tx: Tx, run: RunRow) -> None:
+    if (row := key_row(tx, run)) is not None and row.run_id == run.id:
+        tx.delete(StartKeyRow, (row.key, row.namespace))
 
 
 class Tick(Request[None]):

@@ -22,6 +22,16 @@ SELECT
      FROM json_each(:workflows) AS w),
     (SELECT min(expires_at) FROM tarry.held);
 
+-- name: untried
+-- Stalled runs that a worker has yet to try, as it arrived after they were last offered.
+SELECT id FROM tarry.runs WHERE workflow = :workflow AND offered_upto < :arrival LIMIT :limit;
+
+-- name: workflows_untried
+SELECT w.value FROM json_each(:workflows) AS w
+WHERE (
+    SELECT min(offered_upto) FROM tarry.runs WHERE workflow = w.value AND offered_upto IS NOT NULL
+) < :arrival;
+
 -- name: due_count
 SELECT count(*) FROM (
     SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
@@ -54,6 +64,13 @@ SELECT CASE WHEN r.ended_at IS NOT NULL THEN (
     SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length
 ) END
 FROM tarry.runs AS r WHERE r.id = :run_id;
+
+-- name: run_endings
+SELECT w.value, (
+    SELECT (SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length)
+    FROM tarry.runs AS r WHERE r.id = w.value COLLATE "C" AND r.ended_at IS NOT NULL
+)
+FROM json_each(:runs) AS w;
 
 -- name: log_page
 -- Rows up to the first that reaches `bytes`. The others are only measured.
@@ -103,6 +120,12 @@ SELECT * FROM tarry.held WHERE token = :owner AND position(CAST(:bytes AS BYTEA)
 
 -- name: token
 SELECT * FROM tarry.tokens WHERE token = :token;
+
+-- name: schema_of_hook
+SELECT json_schema FROM tarry.shapes WHERE id = coalesce(
+    (SELECT shape FROM tarry.tokens WHERE token = :token AND hook_id = :hook_id),
+    (SELECT shape FROM tarry.past_hooks WHERE token = :token AND hook_id = :hook_id)
+) COLLATE "C";
 
 -- name: answer
 SELECT a.answer, CASE
@@ -159,6 +182,11 @@ SELECT r.* FROM (
     ORDER BY created_at DESC, run_id DESC LIMIT :limit
 ) AS a CROSS JOIN tarry.runs AS r
 WHERE r.id = a.run_id ORDER BY r.created_at DESC, r.id DESC;
+
+-- name: runs_with_parent
+SELECT * FROM tarry.runs
+WHERE parent = :parent AND created_at <= :before AND (created_at < :before OR id < :before_id)
+ORDER BY created_at DESC, id DESC LIMIT :limit;
 
 -- name: runs_with_key
 SELECT r.* FROM tarry.start_keys AS k CROSS JOIN tarry.runs AS r

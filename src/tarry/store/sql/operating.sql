@@ -43,8 +43,11 @@ SELECT count(*) FROM (SELECT 1 FROM tarry.runs WHERE status = :status LIMIT :lim
 SELECT
     (SELECT count(*) FROM (
         SELECT 1 FROM tarry.runs
-        WHERE status IN ('pending', 'running') AND workflow = :workflow LIMIT :limit
+        WHERE status IN ('pending', 'running', 'stalled', 'paused') AND workflow = :workflow LIMIT :limit
     ) AS unfinished),
+    (SELECT count(*) FROM (
+        SELECT 1 FROM tarry.runs WHERE status = 'stalled' AND workflow = :workflow LIMIT :limit
+    ) AS stalled),
     (SELECT count(*) FROM (
         SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
     ) AS due),

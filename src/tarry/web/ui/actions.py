@@ -5,15 +5,15 @@ import secrets
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
-from tarry.client import sending
+from tarry.client import reviving, sending
 from tarry.client.runs import get_run
-from tarry.errors import UsageError
+from tarry.errors import EntityConflictError, UsageError
 from tarry.model import limits
 from tarry.operating import json_input, resuming
 from tarry.store import reading
 from tarry.store.store import Store
 from tarry.web.ui import forms
-from tarry.web.ui.visit import Redirect, Visit
+from tarry.web.ui.visit import Redirect, Visit, event_number
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,27 @@ async def retry(visit: Visit) -> Redirect:
     run = get_run(visit.path["run_id"])
     await run.retry(force=visit.text("force") == "on")
     return _back_to(run.run_id, "retried")
+
+
+async def pause(visit: Visit) -> Redirect:
+    run = get_run(visit.path["run_id"])
+    await run.pause(visit.text("reason") or None)
+    return _back_to(run.run_id, "paused")
+
+
+async def unpause(visit: Visit) -> Redirect:
+    run = get_run(visit.path["run_id"])
+    await run.unpause()
+    return _back_to(run.run_id, "unpaused")
+
+
+async def rewind(visit: Visit) -> Redirect:
+    run = await reading.run(visit.store, get_run(visit.path["run_id"]).run_id)
+    if visit.text("log") != str(run.log):  # such as the same form, sent twice
+        raise EntityConflictError(f"Run {run.id} has begun another log since. Look at it again.")
+    seq, force = event_number(visit.text("seq").strip()), visit.text("force") == "on"
+    await reviving.rewind(visit.store, run, seq, force=force)
+    return _back_to(run.id, "rewound")
 
 
 def _back_to(run_id: str, done: str) -> Redirect:

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlencode
 
-from tarry.client.runs import list_runs
+from tarry.client.listing import list_runs
 from tarry.errors import UsageError
 from tarry.operating import health, hooks, runs
 from tarry.operating import timeline as log
@@ -24,17 +24,13 @@ async def overview(visit: Visit) -> Page:
     store, period = visit.store, visit.text("period") or "1h"
     if period not in throughput.PERIODS:
         raise UsageError(f"The period is one of {', '.join(throughput.PERIODS)}.")
-    failures = [
-        (runs.RunView.of(row), (await log.page(store, row, limit=1))[0].details["error"])
-        async for row in listing.runs(store, statuses=("failed",), limit=_FAILURES)
-    ]
     return Page(
         "overview.html",
         health=await health.health(store),
         throughput=await throughput.read(store, throughput.PERIODS[period]),
         period=period,
         periods=throughput.PERIODS,
-        failures=failures,
+        failures=await runs.listed(store, statuses=("failed",), limit=_FAILURES),
     )
 
 

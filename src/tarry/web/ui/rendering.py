@@ -8,8 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from tarry.errors import RemoteError
 from tarry.model.clock import MICROSECOND, SECOND, to_datetime, to_micros
-from tarry.operating.values import as_text
+from tarry.operating.values import as_text, shorten
 from tarry.web.ui.visit import Page
 
 VALUE_CHARACTERS = 200_000
@@ -57,6 +58,11 @@ def gist(details: dict[str, Any]) -> str:
     return " · ".join(parts)
 
 
+def error_line(error: BaseException) -> str:
+    name = error.name if isinstance(error, RemoteError) else type(error).__name__
+    return shorten(f"{name}: {error}")
+
+
 def in_full(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=2)
     if len(text) <= VALUE_CHARACTERS:
@@ -85,6 +91,7 @@ def _templates() -> Environment:
         relative=relative,
         stamp=stamp,
         gist=gist,
+        error_line=error_line,
         in_full=in_full,
         figure=count,
         as_text=as_text,

@@ -43,6 +43,9 @@ def router(read_only: bool) -> Router:
         "/runs/{run_id}/cancel": actions.cancel,
         "/runs/{run_id}/terminate": actions.terminate,
         "/runs/{run_id}/retry": actions.retry,
+        "/runs/{run_id}/pause": actions.pause,
+        "/runs/{run_id}/unpause": actions.unpause,
+        "/runs/{run_id}/rewind": actions.rewind,
     }
     routes = [
         *(_static(name, media_type) for name, media_type in _STATIC.items()),

@@ -90,7 +90,10 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
                 mark = Mark("hook", "payload received", time)
                 if event.skipped:
                     mark = Mark("failed", "payload skipped", time)
-                lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
+                if event.hook_id:
+                    lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
+                else:
+                    lane(f"for {event.token}", "hook", event.token).marks.append(mark)
             case events.HookReplied():
                 mark = Mark("completed", "replied", time)
                 lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
@@ -105,7 +108,7 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
                 awaited = lane(event.op, "run", "", "sleep")
                 awaited.label = event.run_id
                 awaited.finish(time, outcome=event.ending.type)
-            case events.CancelRequested() | events.RunRetried():
+            case events.CancelRequested() | events.RunRetried() | events.RunRewound():
                 lane(f"#{event.seq}", "run", event.type).marks.append(
                     Mark("backoff", event.type, time)
                 )

@@ -30,7 +30,8 @@ class Scheduler:
         if now >= self._next_tick and not self._lease.is_draining:
             start = Start(self._workflow.new_run((), {}, now))
             self._outfitter.place(start)
-            schedule_id = f"{self._workflow.name} {schedule.line} {schedule.zone.key}"
+            # Under its oldest name, so that workers from before a rename share each tick.
+            schedule_id = f"{self._workflow.names[-1]} {schedule.line} {schedule.zone.key}"
             await self._store.call(Tick(schedule_id, schedule.latest(now), start))
             self._next_tick = schedule.next_after(now)
 

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
 from tarry.model import bounds, events, limits
@@ -45,6 +45,10 @@ class RunSteps:
         return bool(self._attempts)
 
     @property
+    def are_running(self) -> bool:
+        return len(self._attempts) > len(self._finished)
+
+    @property
     def need_their_body(self) -> bool:
         return any(attempt.needs_its_body for attempt in self._attempts.values())
 
@@ -85,6 +89,23 @@ class RunSteps:
                 self._reserved.append(attempt)
         for attempt in earlier.values():
             attempt.disown()
+
+    def keep_only(self, running: Mapping[int, int]) -> None:
+        """No other may begin. `running` has the starts that the log has no outcome for, by op."""
+        self._stop_waiting()
+        for attempt in [*self._attempts.values()]:
+            if running.get(attempt.op) != attempt.reserved_at:
+                del self._attempts[attempt.key]
+                attempt.disown()
+            elif not attempt.is_launched:
+                attempt.stop(Stop.SHUTDOWN)
+        self._finished = [each for each in self._finished if each.key in self._attempts]
+        self.outcomes = [each.outcome for each in self._finished if each.outcome is not None]
+
+    def _stop_waiting(self) -> None:
+        for gate in self._ready:
+            gate.take(self._wake, 0)
+        self._ready, self._reserved, self._delayed = {}, [], []
 
     def _on_outcome(self, attempt: Attempt) -> None:
         if self._attempts.get(attempt.key) is attempt and attempt.outcome is not None:
@@ -179,9 +200,7 @@ class RunSteps:
     def abandon(self) -> None:
         """The log has ended or moved. Running steps go on, unless cancellable, but do not count."""
         attempts, self._attempts = self._attempts, {}
-        for gate in self._ready:
-            gate.take(self._wake, 0)
-        self._ready, self._reserved, self._delayed = {}, [], []
+        self._stop_waiting()
         self._finished, self.outcomes = [], []
         for attempt in attempts.values():
             attempt.disown()

@@ -22,3 +22,20 @@ CREATE TABLE tarry.pieces (
     data BYTEA NOT NULL,
     PRIMARY KEY (run_id, digest)
 );
+
+ALTER TABLE tarry.runs ADD COLUMN first_build TEXT;
+ALTER TABLE tarry.runs ADD COLUMN last_build TEXT;
+ALTER TABLE tarry.runs ADD COLUMN python TEXT;
+ALTER TABLE tarry.runs ADD COLUMN offered_upto BIGINT;
+CREATE INDEX runs_stalled ON tarry.runs (workflow, offered_upto) WHERE offered_upto IS NOT NULL;
+
+-- In quotes, as an index has no format in its name.
+DROP INDEX tarry."runs_children";
+CREATE INDEX runs_children ON tarry.runs (parent, created_at) WHERE parent IS NOT NULL;
+
+ALTER TABLE tarry.past_hooks ADD COLUMN shape TEXT NOT NULL DEFAULT '';
+
+ALTER TABLE tarry.workers ADD COLUMN build TEXT NOT NULL DEFAULT '';
+ALTER TABLE tarry.workers ADD COLUMN arrival BIGINT NOT NULL DEFAULT 0;
+
+CREATE TABLE tarry.counters (name TEXT COLLATE "C" PRIMARY KEY, value BIGINT NOT NULL) WITHOUT ROWID;

@@ -1,0 +1,60 @@
+"""An operator's hold on a run."""
+
+from tarry.errors import EntityConflictError
+from tarry.model import holds
+from tarry.store.rows import RunRow
+from tarry.store.rules import ownership
+from tarry.store.rules.calls import existing
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
+from tarry.store.tx.view import Tx
+
+
+class Pause(Request[None]):
+    """From this commit on no flush goes through. An owner stays until its steps have ended."""
+
+    run_id: str
+    reason: str | None
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.run_id)
+
+    def apply(self, tx: Tx) -> None:
+        run = _unfinished(tx, self.run_id)
+        if run.status == "paused":
+            return
+        starts_at = (run.wake_at or tx.now) if run.status == "pending" else None
+        run.forget_stall()
+        run.set_extras(pause=holds.Pause(tx.now, self.reason, starts_at))
+        run.status, run.wake_at = "paused", None
+        if run.owner is not None:
+            ownership.alert_or_wake(tx, run, tx.now)
+
+
+class Unpause(Request[None]):
+    run_id: str
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(RunRow, self.run_id)
+
+    def apply(self, tx: Tx) -> None:
+        run = existing(tx, self.run_id) if self.repeated else _unfinished(tx, self.run_id)
+        if run.status == "stalled" and not self.repeated:
+            raise EntityConflictError(
+                f"Run {run.id} is stalled, not paused. Mend the code, or retry or rewind the run."
+            )
+        unpause(tx, run)
+
+
+def unpause(tx: Tx, run: RunRow) -> None:
+    if (pause := run.extras().pause) is not None:
+        run.status = "running" if pause.starts_at is None else "pending"
+        run.set_extras(pause=None)
+        ownership.alert_or_wake(tx, run, max(tx.now, pause.starts_at or 0))
+
+
+def _unfinished(tx: Tx, run_id: str) -> RunRow:
+    run = existing(tx, run_id)
+    if run.ended_at is not None:
+        raise EntityConflictError(f"Run {run.id} has ended: it is {run.status}.")
+    return run
