@@ -95,7 +95,9 @@ def _main(folder, pipe, function, arguments):
 async def _work(tell, store, workflows, trap, settings):
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
-    async with tarry.Worker(getattr(app, workflows), store, **settings) as worker:
+    async with tarry.Worker(
+        workflows() if callable(workflows) else getattr(app, workflows), store, **settings
+    ) as worker:
         if trap is not None:
             trap.set(worker.store)
         tell(worker.store.id)

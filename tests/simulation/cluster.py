@@ -112,6 +112,8 @@ class Cluster:
         self.nodes = []
         self.last_writer = None
         self.is_over = self.is_calm = self.is_deployed = False
+        self.mistake = None  # in the code that new workers get
+        self.deploying = asyncio.Lock()
         self.sees_deaths = random.random() < 0.5  # as on SQLite; PostgreSQL waits for the lease
         self._odds = {fault: random.choice(odds) for fault, odds in _LINK_FAULTS.items()}
         self._faults = [fault for fault in _PROCESS_FAULTS if random.random() < 0.6]
@@ -126,7 +128,8 @@ class Cluster:
         choice = self.random.choice
         release = workflows.patched_release if self.is_deployed else workflows.first_release
         return tarry.Worker(
-            [*self.apps, release],
+            [*self.apps, release, workflows.metering(self.mistake)],
+            build=f"{self.is_deployed} {self.mistake}",
             max_resident=choice((0, 1, 1000)),
             max_steps=choice((2, 1000)),
             lease=LEASE_SECONDS,
@@ -143,6 +146,14 @@ class Cluster:
         self.director.call_later(
             self.random.uniform(0, 0.5), self._start, node.name, node.is_worker
         )
+
+    async def roll_out(self, seconds_between):
+        """Restarts the workers one at a time, on today's code."""
+        for node in [node for node in self.nodes if node.is_worker]:
+            node.shutdown()
+            while node.died_at is None:
+                await asyncio.sleep(0.1)
+            await asyncio.sleep(self.random.random() * seconds_between)
 
     def latency(self):
         return self.random.random() * (0.4 if self.strikes("slow link", None) else self._latency)

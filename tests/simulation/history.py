@@ -9,7 +9,14 @@ from unittest.mock import patch
 from tarry.model import bounds
 from tarry.model.clock import SECOND
 from tarry.runtime.definitions import by_name
-from tests.simulation import hook_stories, improvising, invariants, run_stories, workflows
+from tests.simulation import (
+    deploy_stories,
+    hook_stories,
+    improvising,
+    invariants,
+    run_stories,
+    workflows,
+)
 from tests.simulation.backend import empty_database
 from tests.simulation.cluster import Cluster
 from tests.simulation.ledger import Ledger
@@ -18,7 +25,8 @@ from tests.simulation.timeline import Timeline
 
 STORIES = {
     story.__name__: story
-    for story in (*hook_stories.STORIES, *run_stories.STORIES, improvising.improvisation)
+    for each in (hook_stories, run_stories, deploy_stories, improvising)
+    for story in each.STORIES
 }
 _SECONDS_TO_FINISH = 45  # once the faults have stopped
 
@@ -45,7 +53,9 @@ def simulate(seed, stories=None):
         cluster = Cluster(timeline, random, database, ledger, apps)
         try:
             _play(cluster, stories, trouble_seconds=random.choice((1, 3, 6)))
-            invariants.check_all(ledger, by_name([*apps, workflows.patched_release]))
+            invariants.check_all(
+                ledger, by_name([*apps, workflows.patched_release, workflows.metering(None)])
+            )
             ledger.close()
         finally:
             cluster.close()

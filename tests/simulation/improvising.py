@@ -117,20 +117,27 @@ async def improvisation(stage):
         improvise, stage.token, moves, 0, timeout=random.choice((None, None, 1))
     )
 
-    async def interfere():
+    async def interfere_and_wait():
         await stage.dawdle(2)
-        if interference := random.choice((None, None, run.cancel, run.terminate)):
-            with suppress(tarry.EntityConflictError):
-                await stage.insist(interference)
+        interference = random.choice((None, "cancel", "terminate", "pause", "rewind"))
+        with suppress(tarry.EntityConflictError):
+            if interference == "rewind":
+                await stage.rewind(run)
+            elif interference is not None:
+                await stage.insist(getattr(run, interference))
+        await see_through()
 
     async def see_through():
         # One failure may end the run while another is still in its `finally`, and comes up next.
         for _ in range(str(moves).count("fragile")):
-            if isinstance(await stage.outcome(run), tarry.WorkflowRunFailedError):
+            if isinstance(await stage.outcome_despite_pauses(run), tarry.WorkflowRunFailedError):
                 await stage.retry(run)
-        outcome = await stage.outcome(run)
+        outcome = await stage.outcome_despite_pauses(run)
         is_mended = not isinstance(outcome, tarry.WorkflowRunFailedError)
         stage.expect(is_mended, "a retry goes past the failure", outcome)
 
     sending = stage.each(3, lambda n: stage.send(f"note {n}", wait=0.3), within=1.5)
-    await asyncio.gather(interfere(), see_through(), sending)
+    await asyncio.gather(interfere_and_wait(), sending)
+
+
+STORIES = [improvisation]

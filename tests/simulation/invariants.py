@@ -11,6 +11,7 @@ from tarry.model.ids import generate_token
 from tarry.runtime.machine import Machine, News
 from tests.simulation import workflows
 
+_REVIVALS = (events.RunRetried, events.RunRewound)
 _HOUR = 3600 * SECOND
 _START_LAG = SECOND // 2  # from a permit to its step's first line, when no fault comes between
 
@@ -24,7 +25,7 @@ def check_claims(ledger):
     """Follows the logs commit by commit, and holds the store's claims against them."""
     live, disposed = defaultdict(dict), set()  # each run's hooks, by id
     for commit in ledger.commits:
-        revived = {e.run_id for e in commit.logged if isinstance(e.event, events.RunRetried)}
+        revived = {e.run_id for e in commit.logged if isinstance(e.event, _REVIVALS)}
         for _, run_id, _, event in commit.logged:
             hooks = live[run_id]
             if run_id in revived:  # its new log is a copy, which may stop short of a disposal
@@ -38,11 +39,11 @@ def check_claims(ledger):
                 )
                 ledger.expect(owners == 1, "a token has one owner at most", event)
             elif isinstance(event, events.HookReceived):
-                ledger.expect(event.hook_id in hooks, "only a live hook receives", event)
+                ledger.expect(event.hook_id in ("", *hooks), "only a live hook receives", event)
             elif isinstance(event, events.HookDisposed):
                 ledger.expect(hooks.pop(event.hook_id, None), "only a live hook is disposed", event)
                 disposed.add(event.hook_id)
-            elif isinstance(event, events.RunEnded):
+            elif isinstance(event, events.RunEnded | events.RunCreated):
                 hooks.clear()
         claimed = {token: hook_id for hooks in live.values() for hook_id, token in hooks.items()}
         ledger.expect(
@@ -56,7 +57,7 @@ def check_resumes(ledger):
         if isinstance(entry.event, events.HookReceived):
             received[entry.event.token, entry.event.payload].append(entry)
     for key, entries in received.items():
-        # continue_as_new and retry copy a payload into the run's next log.
+        # continue_as_new, retry and rewind copy a payload into the run's next log.
         is_once = len({e.run_id for e in entries}) == 1 and len({e.log for e in entries}) == len(
             entries
         )
@@ -70,7 +71,11 @@ def check_resumes(ledger):
         if key in received:
             hook_id = received[key][0].event.hook_id
             bound = {first.hook_id, first.send.hook_id} - {None}
-            ledger.expect(bound <= {hook_id}, "a resume reaches the hook that it was for", first)
+            ledger.expect(
+                bound <= {hook_id} or not hook_id,
+                "a resume reaches the hook that it was for",
+                first,
+            )
     for keys in due.values():
         logged = [key for key in received if key in keys]
         expected = [key for key in keys if key in received]
@@ -104,12 +109,13 @@ def check_endings(ledger):
     for (run_id, number), log in ledger.logs.items():
         endings = [event.seq for event in log if isinstance(event, events.RunEnded)]
         ledger.expect(endings in ([], [len(log) - 1]), "a run has one terminal event", run_id)
-        ledger.expect(endings, "all runs finish", run_id, log[0].workflow, "stops at", log[-1])
+        is_over = endings or (run_id, number + 1) in ledger.logs
+        ledger.expect(is_over, "all runs finish", run_id, log[0].workflow, "stops at", log[-1])
         is_whole = [event.seq for event in log] == [*range(len(log))]
         ledger.expect(is_whole, "a log has no gap", run_id, number)
         if endings and isinstance(log[-1], events.RunFailed):
             failure = log[-1].failure
-            is_foreseen = log[0].workflow in ("contend", "breakable", "evolving", "improvise")
+            is_foreseen = log[0].workflow in ("contend", "breakable", "improvise")
             ledger.expect(
                 is_foreseen, "no fault fails a run", run_id, failure.name, failure.message
             )
@@ -147,8 +153,6 @@ def _was_ended_by_its_body(log):
     match log[-1]:
         case events.RunCancelled(terminated=terminated):
             return not terminated and len(log) > 2
-        case events.RunFailed(code=code):
-            return code != "REPLAY_DIVERGENCE" or log[0].workflow != "evolving"
     return isinstance(log[-1], events.RunEnded)
 
 
@@ -162,7 +166,7 @@ def check_steps(ledger):
     labels = {key: step_labels(log) for key, log in ledger.logs.items()}
     started, completed, retried = defaultdict(list), defaultdict(list), defaultdict(list)
     for at, run_id, number, event in ledger.entries():
-        if isinstance(event, events.RunRetried):
+        if isinstance(event, _REVIVALS):
             retried[run_id].append(at)
         elif isinstance(event, events.StepStarted | events.StepCompleted):
             times = started if isinstance(event, events.StepStarted) else completed

@@ -10,14 +10,19 @@ from tarry.model.clock import SECOND
 from tarry.store import envelope, sql
 from tarry.store.custody import Stale
 from tarry.store.rows import LogRow, PieceRow, RunRow, TokenRow, WorkerRow
+from tarry.store.rules.ending import Cancel
 from tarry.store.rules.flush import Flushed
+from tarry.store.rules.pausing import Unpause
 from tarry.store.rules.permits import Grant, SetPermits
+from tarry.store.rules.rewind import Rewind
 from tarry.store.rules.sending import Send
 from tarry.store.rules.starting import Tick
 from tests.simulation.timeline import BEGINNING
 from tests.support.tokens import tokens_in
 
 _ALARMING_LOGS = ("job_failed", "run_set_aside", "store_went_back")
+_CHANGED_BY_DEPLOYS = ("evolving", "meter")
+_OUTCOMES = (events.StepCompleted, events.StepFailed, events.StepRetrying)
 _MOST_PASSES = 6
 
 
@@ -71,6 +76,7 @@ class Ledger:
         self.reaped = defaultdict(list)  # by worker: the times that it was given up for dead
         self.ticks = {}  # by the run that each started
         self.faults = Counter()
+        self._held = set()
         self._trace = []
         self._is_open = True
 
@@ -99,9 +105,11 @@ class Ledger:
 
     def log_line(self, event, **fields):
         self.expect(event not in _ALARMING_LOGS, "no internal error", event, fields)
-        if event == "run_handed_over":  # another worker's replay would hide this
+        if event in ("run_handed_over", "run_stalled"):  # another worker's replay would hide this
             workflow = self.logs[fields["run_id"], 0][0].workflow
-            self.expect(workflow == "evolving", "only changed code diverges", fields["run_id"])
+            self.expect(
+                workflow in _CHANGED_BY_DEPLOYS, "only changed code diverges", fields["run_id"]
+            )
 
     def loop_error(self, context):
         self.violation("no internal error", f"{context['message']}: {context.get('exception')!r}")
@@ -139,9 +147,22 @@ class Ledger:
         for request in batch:
             if isinstance(request, Tick) and (request.start.run.run_id, 0) in self.logs:
                 self.ticks[request.start.run.run_id] = request.tick
+        self._check_holds(batch, logged)
         if logged or moves_claims:
             live = self._query("SELECT token, hook_id FROM tarry.tokens WHERE live = 1")
             self.commits.append(Commit(logged, dict(live)))
+
+    def _check_holds(self, batch, logged):
+        held = {
+            *self._query("SELECT id, status FROM tarry.runs WHERE status IN ('paused', 'stalled')")
+        }
+        if not any(isinstance(request, Unpause | Cancel | Rewind) for request in batch):
+            for _, run_id, _, event in logged:
+                if {(run_id, "paused"), (run_id, "stalled")} & held & self._held:
+                    self.expect(
+                        isinstance(event, _OUTCOMES), "a held run records only outcomes", event
+                    )
+        self._held = held
 
     def _answered(self, now, request, answer):
         if isinstance(answer, Exception):

@@ -119,33 +119,6 @@ async def retrying(stage):
     stage.expect(len(revivals) == 1, "a failure is retried once", run)
 
 
-async def deploy(stage):
-    """A patched release replaces the first, one worker at a time, while runs are under way."""
-    cluster = stage.cluster
-
-    async def roll_out():
-        await stage.dawdle()
-        cluster.is_deployed = True
-        for node in [node for node in cluster.nodes if node.is_worker]:
-            node.shutdown()
-            while node.died_at is None:
-                await asyncio.sleep(0.1)
-            await stage.dawdle(0.6)
-
-    starting = stage.each(3, lambda _: stage.start(workflows.evolving), within=1.5)
-    runs, _ = await asyncio.gather(starting, roll_out())
-    for run in [*runs, await stage.start(workflows.evolving)]:
-        outcome = await stage.outcome(run)
-        if getattr(outcome, "error_code", None) == "REPLAY_DIVERGENCE":
-            # An old worker met it while no new one was up.
-            await stage.retry(run)
-            outcome = await stage.outcome(run)
-        labels = step_labels(stage.ledger.events_of(run.run_id, events.StepStarted)).values()
-        branch = "new" if "extra" in labels else "old"
-        stage.expect(outcome == branch, "a run keeps to one side of a patch", run, outcome)
-    stage.expect(outcome == "new", "a new run takes the patch", outcome)
-
-
 async def attributes(stage):
     run = await stage.start(workflows.labelled, stage.token, attributes={"given": stage.token})
     outcome = await stage.outcome(run)
@@ -198,5 +171,5 @@ async def cron(stage):
 
 STORIES = [
     *(steps, starts, time_limit, children, cancelling),
-    *(retrying, deploy, attributes, streams, cron),
+    *(retrying, attributes, streams, cron),
 ]

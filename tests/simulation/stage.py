@@ -9,6 +9,7 @@ import tarry
 from tarry.codec.typed import codec_for
 from tarry.model.events import HookCreated
 from tests.simulation.cluster import Unanswered
+from tests.simulation.invariants import step_labels
 from tests.simulation.workflows import Note
 
 
@@ -39,6 +40,26 @@ class Stage:
             return await self.insist(run.return_value)
         except (tarry.WorkflowRunFailedError, tarry.RunCancelledError) as error:
             return error
+
+    async def outcome_despite_pauses(self, run):
+        """A pause whose caller gave up on it may still land at any time."""
+        ending = asyncio.ensure_future(self.outcome(run))
+        while not (await asyncio.wait([ending], timeout=1))[0]:
+            with suppress(tarry.EntityConflictError):
+                await self.insist(run.unpause)
+        return ending.result()
+
+    async def rewind(self, run):
+        """To any event, unless a step keeps running or the run has moved on."""
+        with suppress(tarry.EntityConflictError):
+            await self.insist(run.pause)
+        for _ in range(3):
+            seq = self.random.randrange(self.ledger.runs()[run.run_id].length)
+            with suppress(tarry.EntityConflictError, tarry.UsageError, Unanswered):
+                return await self.cluster.attempt(partial(run.rewind, seq, force=True))
+            await self.dawdle(0.3)
+        with suppress(tarry.EntityConflictError):
+            await self.insist(run.unpause)
 
     async def retry(self, run):
         with suppress(tarry.EntityConflictError):  # an earlier try has revived it
@@ -107,6 +128,11 @@ class Stage:
         while not (created := self.ledger.events_of(run.run_id, HookCreated)):
             await asyncio.sleep(0.2)
         return created[0]
+
+    def was_taken(self, run, text):
+        """Whether the run's current log has a step for that text, or has ended."""
+        row = self.ledger.runs()[run.run_id]
+        return row.ended_at or text in step_labels(self.ledger.logs[row.id, row.log]).values()
 
     def children_of(self, run):
         return [row for row in self.ledger.runs().values() if row.parent == run.run_id]

@@ -3,12 +3,14 @@
 import asyncio
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 
 import tarry
 from tarry.model.events import RunRetried
 
 CONCURRENCY = 2
 STARTS_A_SECOND = 3
+MISTAKES = ("inserted step", "renamed step", "typo", "required field", "removed workflow")
 
 app = tarry.Workflows()
 scheduled = tarry.Workflows()
@@ -243,6 +245,44 @@ async def serve(manual: bool) -> list[str]:
             if seen[-1] == "end":
                 break
     return seen
+
+
+@app.workflow
+async def one_by_one(token: str, has_a_hook_for_each: bool) -> list[str]:
+    seen, hook = [], Note.wait(token=token)
+    while (text := (await hook).text) != "end":
+        if has_a_hook_for_each:
+            hook.dispose()
+            hook = Note.wait(token=token)
+        seen.append(await work(text, 0.1))
+    return seen
+
+
+@dataclass
+class SignedNote(tarry.BaseHook):
+    text: str
+    author: str
+
+
+@cache
+def metering(mistake):
+    """A release of one workflow, with one of the MISTAKES or with none."""
+    release = tarry.Workflows()
+
+    async def meter(token: str) -> list[str]:
+        if mistake == "inserted step":
+            await work("audit")
+        await (flaky if mistake == "renamed step" else work)("fee", 0)
+        seen, beside = [], asyncio.ensure_future(work("beside", 2))
+        async for note in (SignedNote if mistake == "required field" else Note).wait(token=token):
+            if (text := note.txet if mistake == "typo" else note.text) == "end":
+                await beside
+                return seen
+            seen.append(await work(text, 0.1))
+
+    if mistake != "removed workflow":
+        release.workflow(meter)
+    return release
 
 
 @scheduled.workflow(cron="* * * * * *")

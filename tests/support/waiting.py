@@ -30,3 +30,10 @@ async def until_logged(run, event_type, count=1):
 
 async def result(run, seconds=20):
     return await asyncio.wait_for(run.return_value(), seconds)
+
+
+async def until_status(run, status):
+    async def has_it():
+        return await run.status() == status
+
+    await until(has_it)

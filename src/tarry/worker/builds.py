@@ -47,7 +47,7 @@ def _digest_of_source(workflows: Iterable[WorkflowSpec]) -> str:
             with suppress(OSError):  # such as an editor's dangling link
                 status = path.stat()
                 digest, imports = _read(path, status.st_mtime_ns, status.st_size)
-                digests.add(digest)
+                digests.add(os.fsencode(path.relative_to(root.parent)) + digest)
                 for name in imports - looked_up:
                     looked_up.add(name)
                     more = {each for each in _roots_of(name) if not sites.is_library(f"{each}/")}
