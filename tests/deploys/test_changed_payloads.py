@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
+from pydantic import AnyUrl, BaseModel, BeforeValidator, ConfigDict, Field, create_model
 from pydantic.functional_validators import AfterValidator
 
 import tarry
@@ -51,6 +51,9 @@ TIGHTENED = [
     (payment(a=int | None), payment(a=int), {"a": None}, "was null"),
     (payment(a=str), payment(a=date), {"a": "soon"}, "is now date"),
     (payment(a=str), payment(a=Iban), {"a": "nowhere"}, "is now iban"),
+    (payment(a=str), payment(a=AnyUrl), {"a": "nowhere"}, "is now uri"),
+    (payment(a=datetime), payment(a=date), {"a": datetime(2030, 1, 2, 3)}, "is now date"),
+    (payment(a=bytes), payment(a=str), {"a": b"\xff"}, "was binary"),
     (payment(a=int), payment(a=(int, Field(gt=0))), {"a": -5}, "exclusiveMinimum 0"),
     (payment(a=Decimal), payment(a=(Decimal, Field(ge=0))), {"a": Decimal(-5)}, "minimum 0"),
     (payment(a=int), payment(a=(int, Field(multiple_of=5))), {"a": 7}, "multipleOf 5"),

@@ -48,7 +48,8 @@ async def test_runs_logs_and_keys_go_on_under_old_names(deploy, cli):
         assert await tarry.start(flow) == run
         await Note("paid").resume("t")
         assert await result(run) == ["shop/inner", "paid"]
-        await tarry.start(new.workflows["parent"])
+        later = await tarry.start(flow.with_options(key="later"))
+        assert await tarry.start(old.workflows["outer"].with_options(key="later")) == later
         assert [each.workflow for each in await listed(workflow=flow)] == [
             "shop/parent",
             "shop/outer",

@@ -249,12 +249,8 @@ async def test_later_children_are_cancelled_and_start_anew_even_under_a_key(wf, 
         seq = await seq_of(run, "child_started", 1)
         with pytest.raises(tarry.EntityConflictError, match="child_started"):
             await run.rewind(seq)
-    async with worker() as one:
         await run.rewind(seq, force=True)
-        await run.pause()
         await cancellation(first)
-        await run.unpause()
-        await until_logged(run, "child_started", 2)
         for token in ("early", "late"):
             await Note(token).resume(token, wait=20)
         assert await result(run) == [["early"], ["late"]]
@@ -382,3 +378,108 @@ async def test_a_rewound_run_that_fails_is_retried_with_its_payloads(wf, worker,
         assert (await run.events())[-1].untaken == 2
         await run.retry()
         assert await result(run) == ["a", "b"]
+
+
+async def test_close_gives_again_what_it_gave_and_a_new_post_stays_behind(wf, worker):
+    @wf.workflow
+    async def flow() -> list[list[str]]:
+        batches = []
+        for _ in range(2):
+            hook = Note.wait("t")
+            batches.append([note.text for note in (await hook, *await hook.close())])
+        return batches
+
+    async with worker():
+        for text in "abc":
+            await Note(text).post("t")
+        run = await tarry.start(flow)
+        await until_logged(run, "hook_created", 2)
+        await run.pause()
+        await run.rewind(2)
+        await until_logged(run, "hook_created", 2)
+        await Note("d").post("t")
+        assert await result(run) == [["a", "b", "c"], ["d"]]
+        assert (await run.events())[-1].untaken == 0
+
+
+async def test_a_post_that_comes_while_the_body_catches_up_is_not_dropped(wf, worker, store):
+    @wf.workflow
+    async def flow() -> list[str]:
+        return [text for _ in range(3) for text in await texts(1)]
+
+    async with tarry.connect(store):
+        async with worker():
+            run = await tarry.start(flow)
+            for count, text in enumerate("ab", 1):
+                await Note(text).post("t")
+                await until_logged(run, "hook_created", count + 1)
+        await run.pause()
+        await run.rewind(2)
+        await Note("c").post("t")
+        async with worker():
+            assert await result(run) == ["a", "b", "c"]
+
+
+async def test_an_ask_that_is_waiting_gets_its_reply(wf, worker):
+    @wf.workflow
+    async def flow() -> None:
+        await tarry.sleep(0.05)
+        hook = Note.wait("t")
+        hook.reply(await hook, "answered")
+
+    async with worker() as one:
+        run = await tarry.start(flow)
+        await until_logged(run, "hook_created")
+        await run.pause()
+        asking = asyncio.ensure_future(Note().ask("t"))
+        await until(lambda: one.store.read("mail_of_run", run_id=run.run_id, limit=1))
+        await run.rewind(2)
+        assert await asking == "answered"
+
+
+async def test_a_step_that_may_still_be_running_needs_force(wf, worker):
+    latch = Latch()
+
+    @wf.step
+    async def slow() -> None:
+        await latch.hold()
+
+    @wf.workflow
+    async def flow() -> None:
+        await slow()
+
+    async with worker():
+        run = await tarry.start(flow)
+        await latch.reached()
+        await run.terminate()
+        with pytest.raises(tarry.EntityConflictError, match="may still be running"):
+            await run.rewind(await seq_of(run, "run_cancelled"))
+
+
+async def test_the_run_waits_for_a_cancelled_child_to_free_its_token(wf, worker):
+    latch = Latch()
+
+    @wf.step
+    async def slow() -> None:
+        await latch.hold()
+
+    @wf.workflow
+    async def child() -> str:
+        hook = Note.wait("t")
+        await slow()
+        return (await hook).text
+
+    @wf.workflow
+    async def flow() -> str:
+        return await (await tarry.start(child)).return_value()
+
+    async with worker():
+        run = await tarry.start(flow)
+        await latch.reached()
+        await run.pause()
+        await run.rewind(2, force=True)
+        assert await run.status() == "paused"
+        latch.open()
+        await latch.reached(2)
+        await Note("for the new child").resume("t")
+        assert await result(run) == "for the new child"

@@ -582,3 +582,12 @@ async def test_a_hook_that_times_out_under_the_bad_build_is_not_lost_either(depl
         await until_status(run, "stalled")
     async with deploy(release(old), "v1"):
         assert await result(run) == "timed out"
+
+
+async def test_a_run_that_has_begun_and_whose_arguments_no_longer_fit_names_the_argument(deploy):
+    async def old(extra=1):
+        return await texts(1)
+
+    run = await stalled(deploy, old, good)
+    error = (await run.info()).error
+    assert "no parameter 'extra'" in str(error) and error.seq is None

@@ -68,6 +68,8 @@ async def retry(
     found = await (runs.failed_by_deploy(store) if diverged else find_all(store, prefixes))
     if not found:
         output.note("No run has failed by divergence.")
+    if any(run.status == "stalled" for run in found):
+        output.note("A stalled run stalls again, unless a worker's code can now go on with it.")
     # Newest first, so that a parent finds its child alive again.
     found.sort(key=lambda run: run.created_at, reverse=True)
     return await _each(found, partial(reviving.retry, store, force=force), "revived", as_json)

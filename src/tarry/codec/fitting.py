@@ -47,7 +47,7 @@ class Rigour(IntEnum):
 
 
 class _Doubt(str):
-    """A value under a format that only the class can check."""
+    """Of a value that only the class can judge."""
 
 
 def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in: bool) -> None:
@@ -128,6 +128,8 @@ class Checker(NamedTuple):
                 if isinstance(value, str | int | float | list | dict | None):
                     hint = " (ISO 8601)" if kind in (datetime, date, time, timedelta) else ""
                     yield f"{path} is not a valid {name}{hint}"
+                elif self.rigour is Rigour.EXACT:
+                    yield _Doubt(f"{path} may not be a valid {name}")
                 return
         sure_bounds = ("enum",) if name in _TYPES else ()
         for bound in BOUNDS if self.rigour >= Rigour.EXACT else sure_bounds:

@@ -14,7 +14,7 @@ _NO_STRICTER = {
 
 
 def first_problem(old: Schema, new: Schema) -> str | None:
-    if new.get(shapes.OPAQUE) and not old.get(shapes.OPAQUE):
+    if new.get(shapes.CONVERTS) and not old.get(shapes.CONVERTS):
         return None  # it has gained a validator, which may well convert the old form
     return next(_Comparison(old, new).problems(old, new, "payload"), None)
 

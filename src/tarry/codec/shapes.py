@@ -9,6 +9,7 @@ from tarry.codec.typed import codec_for
 from tarry.model.ids import short_hash
 
 OPAQUE = "x-custom-validation"
+CONVERTS = "x-converts"  # it is opaque for a validator of the application's own
 OPEN = "x-generic"  # of a class without its type arguments
 NEEDS_TYPE_ARGUMENTS = "?"  # stands for the shape of a payload that no such class can take
 ALIASES = "x-aliases"  # of a property
@@ -31,6 +32,8 @@ def shape_of(payload_type: Any) -> str:
         schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
         if _is_lenient(adapter.core_schema):
             schema[OPAQUE] = True
+            if _converts(adapter.core_schema):
+                schema[CONVERTS] = True
     if getattr(payload_type, "__parameters__", ()):
         schema[OPEN] = True
     text = json.dumps(schema)
@@ -77,6 +80,17 @@ def resolve(schema: dict[str, Any], definitions: dict[str, Any]) -> dict[str, An
         return schema
     target: dict[str, Any] = definitions[schema["$ref"].rpartition("/")[2]]
     return target | {key: value for key, value in schema.items() if key != "$ref"}
+
+
+def _converts(core: Any) -> bool:
+    if isinstance(core, dict):
+        kind, function = core.get("type"), core.get("function")
+        if isinstance(kind, str) and kind in _LENIENT_KINDS and isinstance(function, dict):
+            home = str(getattr(function["function"], "__module__", ""))
+            if not home.startswith("pydantic"):
+                return True
+        core = list(core.values())
+    return isinstance(core, list | tuple) and any(map(_converts, core))
 
 
 def _is_lenient(core: Any) -> bool:

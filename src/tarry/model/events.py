@@ -80,6 +80,7 @@ class RunRewound(Event, tag="run_rewound"):
     type: ClassVar[Literal["run_rewound"]]
     log: int
     to: int  # the first event of the log before that was undone
+    reopened: list[str] = []  # ids of the hooks whose disposal was
 
 
 class CancelRequested(Event, tag="cancel_requested"):

@@ -30,6 +30,7 @@ class Pause(Struct, omit_defaults=True):
     since: int
     reason: str | None = None
     starts_at: int | None = None  # if the run was pending
+    waits_for: list[str] = []  # runs at whose end it is over
 
 
 def between(last: Build | None, failing: Build, *, has_begun: bool) -> str:
@@ -54,5 +55,5 @@ def advice(run_id: str, stall: Stall) -> str:
         return cure
     return (
         f"{cure} tarry.patched() guards a change. To keep this code, and do again all that came "
-        f"from that event on: tarry rewind {run_id} {stall.seq}"
+        f"from that event on: tarry rewind {run_id} {stall.seq} --force"
     )

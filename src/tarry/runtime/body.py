@@ -103,6 +103,7 @@ class Body:
     def on_rewound(self, event: events.RunRewound) -> None:
         self.journal.on_log_begun(event)
         self.steps.give_new_ids(event.log)
+        self.hooks.on_rewound(event)
 
     def on_unreadable(self, event: events.Unreadable) -> None:
         raise SerializationError(f"A message to run {self.journal.run_id} cannot be read.")

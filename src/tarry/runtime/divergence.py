@@ -5,6 +5,7 @@ from typing import NamedTuple
 from tarry.codec.signature import describe_call
 from tarry.errors import ReplayDivergenceError
 from tarry.model import events
+from tarry.runtime.slips import Slip
 
 
 class Words(NamedTuple):
@@ -40,6 +41,13 @@ def diverged(
     error.outline = (
         f"At event {event.seq} the log has {has.outline}; the code now {does.outline} {where}."
     )
+    return error
+
+
+def cannot_begin(run_id: str, slip: Slip) -> ReplayDivergenceError:
+    """It has no event to rewind to, as every log begins with the arguments."""
+    error = ReplayDivergenceError(f"Run {run_id} diverged. {slip.outline} {slip.failure.message}")
+    error.outline = slip.outline
     return error
 
 

@@ -7,7 +7,7 @@ from tarry.model import events
 from tarry.runtime import sites
 from tarry.runtime.body import Body
 from tarry.runtime.calls import StoreCalls
-from tarry.runtime.divergence import Mismatch, diverged
+from tarry.runtime.divergence import Mismatch, cannot_begin, diverged
 from tarry.runtime.hooks import Hooks
 from tarry.runtime.journal import Journal
 from tarry.runtime.steps import StepCalls
@@ -50,6 +50,8 @@ def apply(body: Body, event: events.AnyEvent, is_new: bool) -> None:
     try:
         handle(body if part is None else getattr(body, part), event)
     except Mismatch as mismatch:
+        if body.slip is not None and not body.slip.has_begun:
+            raise cannot_begin(body.journal.run_id, body.slip) from None
         raise diverged(body.journal.run_id, event, mismatch, _where(body, mismatch.site)) from None
     if body.journal.loop.ready or body.journal.frozen:
         body.go_on()

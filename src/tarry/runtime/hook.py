@@ -14,6 +14,8 @@ import enum
 from collections import deque
 from typing import Any
 
+from msgspec.structs import replace
+
 from tarry.codec.payloads import PayloadCodec
 from tarry.errors import HookConflictError, HookDisposedError
 from tarry.model.commands import DisposeHook, Reply
@@ -60,6 +62,12 @@ class Tally:
         self.asked_about: set[str] = set()  # ids of hooks whose conflict, if any, is expected
         self.strays: Strays | None = None  # they count as buffered
 
+    def add_stray(self, event: HookReceived) -> None:
+        assert self.strays is not None
+        self.buffered += 1
+        self.buffered_bytes += len(event.payload)
+        self.strays.add(event)
+
 
 class OpenReply:
     __slots__ = ("resume_id", "site")
@@ -73,7 +81,15 @@ class OpenReply:
 class HookRecord:
     __slots__ = (
         *("_buffered_bytes", "_closing", "_journal", "_open_asks", "_takers", "_tally"),
-        *("_watchers", "buffer", "codec", "conflicting_run_id", "disposed", "hook_id"),
+        *(
+            "is_repeated",
+            "_watchers",
+            "buffer",
+            "codec",
+            "conflicting_run_id",
+            "disposed",
+            "hook_id",
+        ),
         *("is_generated", "rank", "recorded", "shape", "site", "token"),
     )
 
@@ -95,6 +111,7 @@ class HookRecord:
         self.is_generated = False
         self.disposed = False
         self._closing = False
+        self.is_repeated = False  # it goes again over what a rewind has undone
         self._open_asks: dict[int, tuple[Any, str]] = {}  # by the id() of the payload taken
         self._takers: deque[Future] = deque()  # they wait for a payload
         self._watchers: list[Future] = []  # they wait for `recorded` to change
@@ -107,11 +124,20 @@ class HookRecord:
         self.codec, self.shape, self.is_generated = codec, shape, is_generated
         self.site = self._journal.site()
 
+    @property
+    def _is_catching_up(self) -> bool:
+        """After a rewind the body may be done with a hook at once, so payloads join the strays."""
+        strays = self._tally.strays
+        return strays is not None and (self.is_repeated or strays.has(self.token))
+
     def _disposal(self) -> DisposeHook:
-        if not self._closing or self._journal.finished:  # nobody is left to take the rest
+        passes_on = self._is_catching_up and not self.buffer
+        if not (self._closing or passes_on) or self._journal.finished:  # nobody takes the rest
             return DisposeHook(self.hook_id, self.token, len(self.buffer), None)
         asks = [resume_id for _, resume_id in self._open_asks.values()]
         asks += [event.resume_id for event, _ in self.buffer if event.asks]
+        if self._tally.strays is not None:
+            asks += self._tally.strays.asks_for(self.token)
         return DisposeHook(self.hook_id, self.token, 0, asks)
 
     def move_to(self, recorded: Recorded, conflicting_run_id: str | None = None) -> None:
@@ -124,6 +150,8 @@ class HookRecord:
             self._wake_all(self._takers)
 
     def deliver(self, event: HookReceived, payload: Any) -> None:
+        if self._tally.strays is not None and self._is_catching_up:
+            return self._tally.add_stray(replace(event, hook_id=""))
         self.buffer.append((event, payload))
         self._account(1, len(event.payload))
         self._wake_one()
@@ -131,16 +159,16 @@ class HookRecord:
     def offer_stray(self) -> None:
         self._wake_one()
 
-    def _take_stray(self, strays: Strays, *, in_front: bool) -> bool:
+    def _take_stray(self) -> bool:
         """Moves one to the buffer, just before the body takes it."""
-        if self.disposed or self.recorded is CONFLICT:
+        strays = self._tally.strays
+        if strays is None or self.recorded is CONFLICT:
             return False
-        before = self.buffer[0][0].seq if in_front and self.buffer else None
-        if (found := strays.take(self, before)) is None:
-            return False
-        self.buffer.appendleft(found)
-        self._buffered_bytes += len(found[0].payload)
-        return True
+        if (found := strays.take(self)) is not None:
+            self.buffer.append(found)
+            self._buffered_bytes += len(found[0].payload)
+            self.is_repeated = True
+        return found is not None
 
     def unpack_carried(self) -> list[HookReceived]:
         """Empties the buffer of the payloads that came before the hook's type was known."""
@@ -153,11 +181,8 @@ class HookRecord:
         if self.disposed or self._journal.loop.closed:
             return
         self._journal.note_failure_in_hand()
-        if (strays := self._tally.strays) is not None:
-            while closing and self._take_stray(strays, in_front=False):
-                pass
-            self.buffer = deque(sorted(self.buffer, key=lambda entry: entry[0].seq))
-            strays.forget(self)
+        if self._tally.strays is not None:
+            self._tally.strays.forget(self)
         self._account(-len(self.buffer), -self._buffered_bytes)
         self.disposed, self._closing = True, closing
         if self.recorded not in OVER:
@@ -166,11 +191,7 @@ class HookRecord:
 
     async def take(self) -> Any:
         """The next payload. It leaves the buffer only as this returns, so a cancel loses none."""
-        while True:
-            if self._tally.strays is not None:
-                self._take_stray(self._tally.strays, in_front=True)
-            if self.buffer and not self.disposed:
-                break
+        while self.disposed or not (self.buffer or (self._tally.strays and self._take_stray())):
             if self.recorded is CONFLICT:
                 raise HookConflictError(self.token, self.conflicting_run_id)
             if self.disposed or self.recorded is DISPOSED:
@@ -199,6 +220,9 @@ class HookRecord:
         self.dispose(closing=True)
         while self.recorded not in OVER:
             await self._change()
+        while self._take_stray():
+            self._tally.buffered -= 1
+            self._tally.buffered_bytes -= len(self.buffer[-1][0].payload)
         return [self._hand_over() for _ in range(len(self.buffer))]
 
     def reply(self, payload: object, value: bytes) -> None:

@@ -118,14 +118,19 @@ class Hooks:
     def on_received(self, event: events.HookReceived) -> None:
         if event.hook_id:
             return self._deliver(self.move_on(event), event, is_new=self._journal.is_new)
-        tally = self.tally
-        if tally.strays is None:
-            tally.strays = Strays(self._read_stray)
+        self._expect_strays()
+        self.tally.add_stray(event)
+
+    def on_rewound(self, event: events.RunRewound) -> None:
+        for hook_id in filter(self.live.__contains__, event.reopened):
+            self._expect_strays()
+            self.live[hook_id].is_repeated = True
+
+    def _expect_strays(self) -> None:
+        if self.tally.strays is None:
+            self.tally.strays = Strays(self._read_stray)
             for hook in self.live.values():
-                tally.strays.expect(hook)
-        tally.buffered += 1
-        tally.buffered_bytes += len(event.payload)
-        tally.strays.add(event)
+                self.tally.strays.expect(hook)
 
     def _read_stray(self, hook: HookRecord, event: events.HookReceived) -> Any:
         assert hook.codec is not None
@@ -133,6 +138,7 @@ class Hooks:
             return self._payload_of(replace(event), hook.codec, is_new=False)
         except TarryError as error:
             self._note_misfit(hook, event, error)
+            self._journal.warn("payload_skipped", hook_id=hook.hook_id)
             return REFUSED
 
     def _note_misfit(self, hook: HookRecord, event: events.HookReceived, error: TarryError) -> None:

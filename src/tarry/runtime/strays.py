@@ -10,6 +10,7 @@ REFUSED: Any = object()
 
 
 class Taker(Protocol):
+    hook_id: str
     token: str
 
     def offer_stray(self) -> None: ...
@@ -26,9 +27,16 @@ class Strays:
         self._read = read
         self._waiting: dict[str, deque[HookReceived]] = defaultdict(deque)
         self._takers: dict[str, list[Taker]] = defaultdict(list)
+        self._refused: set[tuple[str, str]] = set()  # by the hook's id and the resume's
 
     def all(self) -> list[HookReceived]:
         return [event for waiting in self._waiting.values() for event in waiting]
+
+    def asks_for(self, token: str) -> list[str]:
+        return [event.resume_id for event in self._waiting.get(token, ()) if event.asks]
+
+    def has(self, token: str) -> bool:
+        return bool(self._waiting.get(token))
 
     def add(self, event: HookReceived) -> None:
         self._waiting[event.token].append(event)
@@ -42,13 +50,13 @@ class Strays:
         if taker in self._takers[taker.token]:
             self._takers[taker.token].remove(taker)
 
-    def take(self, taker: Taker, before: int | None) -> tuple[HookReceived, Any] | None:
-        """The first that fits, if it is ahead of that place in the log."""
+    def take(self, taker: Taker) -> tuple[HookReceived, Any] | None:
+        """The first that fits."""
         waiting = self._waiting[taker.token]
         for place, event in enumerate(waiting):
-            if before is not None and event.seq > before:
-                break
-            if (payload := self._read(taker, event)) is not REFUSED:
-                del waiting[place]
-                return event, payload
+            if (pair := (taker.hook_id, event.resume_id)) not in self._refused:
+                if (payload := self._read(taker, event)) is not REFUSED:
+                    del waiting[place]
+                    return event, payload
+                self._refused.add(pair)
         return None

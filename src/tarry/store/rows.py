@@ -120,6 +120,7 @@ class Extras(Struct, omit_defaults=True):
     refused_by: list[str] = []  # workers whose code cannot go on with it
     stall: Stall | None = None  # from its first stall until it advances
     pause: Pause | None = None
+    holds_up_parent: bool = False  # which is paused until this run ends
     hangs: int = 0
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
 

@@ -56,6 +56,8 @@ def want_watchers(rows: Loaded, run: RunRow) -> None:
 
 def _tell_others(tx: Tx, run: RunRow, ending: events.Ending) -> None:
     extras = run.extras()
+    if extras.holds_up_parent:
+        pausing.child_has_ended(tx, run)
     for row in tx.get_all(TokenRow, extras.reserved):
         if row.reserved_for == run.id:
             row.reserved_for = None

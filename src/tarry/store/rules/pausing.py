@@ -21,7 +21,7 @@ class Pause(Request[None]):
 
     def apply(self, tx: Tx) -> None:
         run = _unfinished(tx, self.run_id)
-        if run.status == "paused":
+        if (pause := run.extras().pause) is not None and not pause.waits_for:
             return
         starts_at = (run.wake_at or tx.now) if run.status == "pending" else None
         run.forget_stall()
@@ -44,6 +44,24 @@ class Unpause(Request[None]):
                 f"Run {run.id} is stalled, not paused. Mend the code, or retry or rewind the run."
             )
         unpause(tx, run)
+
+
+def pause_until_ended(tx: Tx, run: RunRow, children: list[RunRow]) -> None:
+    reason = "the children that its rewind cancelled have yet to end, and free their tokens"
+    run.set_extras(pause=holds.Pause(tx.now, reason, None, [child.id for child in children]))
+    run.status, run.wake_at = "paused", None
+    for child in children:
+        child.set_extras(holds_up_parent=True)
+
+
+def child_has_ended(tx: Tx, child: RunRow) -> None:
+    parent = tx.get(RunRow, child.parent)
+    pause = None if parent is None else parent.extras().pause
+    if parent is not None and pause is not None and child.id in pause.waits_for:
+        pause.waits_for.remove(child.id)
+        parent.set_extras(pause=pause)
+        if not pause.waits_for:
+            unpause(tx, parent)
 
 
 def unpause(tx: Tx, run: RunRow) -> None:

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from tarry.errors import EntityConflictError
 from tarry.model import events, ids
 from tarry.model.events import AnyEvent, CancelRequested, HookReceived, OperationEvent
-from tarry.store.rows import RunRow, StreamRow, TokenRow
-from tarry.store.rules import claims, inbox, log, ownership, reviving, starting
+from tarry.store.rows import ResumeRow, RunRow, StreamRow, TokenRow, WorkerRow
+from tarry.store.rules import claims, inbox, log, ownership, pausing, reviving, starting
 from tarry.store.rules.calls import existing
 from tarry.store.rules.ending import Cancel
 from tarry.store.tx.loaded import Loaded
@@ -81,15 +81,18 @@ class Rewind(Request[None]):
     children: list[str]
 
     def needs(self, rows: Loaded) -> None:
-        for run_id in (self.run_id, *self.children):
+        for run_id in self.children:
             rows.want(RunRow, run_id)
+            rows.want_found(TokenRow, "run_id", run_id)
+        if (run := rows.peek(RunRow, self.run_id)) and run.owner is not None:
+            rows.want(WorkerRow, run.owner)
 
     def apply(self, tx: Tx) -> None:
         run = existing(tx, self.run_id)
         if run.log != self.log and self.repeated:  # by this very request
             return
         old = log.whole(tx, run)[: None if run.ended_at is None else -1]
-        self._check_state(run, old)
+        self._check_state(tx, run, old)
         if not old:  # not loaded yet
             return
         plan = _plan(old, self.seq)
@@ -102,11 +105,11 @@ class Rewind(Request[None]):
         if run.owner is not None:
             tx.notify(RunAlert(run.owner, run.id))
             ownership.disown(tx, run, None)
-        self._undo_elsewhere(tx, run, plan)
+        _reopen_streams(tx, run, plan)
         if run.ended_at is not None and not _has_cancel(plan.before):
             run.set_extras(cancel=cancel)
         plan.before[0] = _named_anew(plan, run)
-        mark = events.RunRewound(0, tx.now, run.log + 1, self.seq)
+        mark = events.RunRewound(0, tx.now, run.log + 1, self.seq, _reopened(plan, live))
         # Nothing is left of what the body did upon the last event that is kept, so that is new.
         applied = min(run.applied, len(plan.before) - 1)
         reviving.begin_log(tx, run, plan.before, mark, plan.after, applied)
@@ -115,8 +118,9 @@ class Rewind(Request[None]):
         if cancel is not None:
             inbox.put(tx, run, cancel)
         _claim(tx, run, tokens, live)
+        self._cancel_children(tx, run)
 
-    def _check_state(self, run: RunRow, old: list[AnyEvent]) -> None:
+    def _check_state(self, tx: Tx, run: RunRow, old: list[AnyEvent]) -> None:
         if run.ended_at is None and not run.is_held:
             raise EntityConflictError(
                 f"Run {run.id} is {run.status}; only an ended, stalled or paused run is rewound. "
@@ -124,15 +128,23 @@ class Rewind(Request[None]):
             )
         if run.log != self.log or any(map(reviving.acts_on_others, old[self.length :])):
             raise EntityConflictError(f"Run {run.id} has moved on meanwhile. Look at it again.")
-        if run.owner is not None and events.running_steps(old, {}):
+        owner = None if run.owner is None else tx.get(WorkerRow, run.owner)
+        if owner is not None and owner.lease_until > tx.now and events.running_steps(old, {}):
             raise EntityConflictError(f"A step of run {run.id} is running. Wait for it to end.")
 
     def _check_force(self, run: RunRow, plan: _Plan) -> None:
-        for event in () if self.force else plan.undone:
+        if self.force:
+            return
+        if events.running_steps(plan.before + plan.after, {}):
+            raise EntityConflictError(
+                f"A step of run {run.id} has no outcome, and may still be running. It would run "
+                "again. If that is safe, rewind with force (--force)."
+            )
+        for event in plan.undone:
             if reviving.acts_on_others(event) or isinstance(event, events.HookReplied):
                 raise EntityConflictError(
                     f"Run {run.id} would do again what it did at event {event.seq} ({event.type}), "
-                    "and all that follows. If that is safe, rewind with force."
+                    "and all that follows. If that is safe, rewind with force (--force)."
                 )
 
     def _cancel_to_repeat(
@@ -159,17 +171,36 @@ class Rewind(Request[None]):
         for event in plan.after:
             if isinstance(event, HookReceived) and event.hook_id not in kept:
                 event.hook_id = ""
+                if event.asks and (ask := tx.get(ResumeRow, (event.token, event.resume_id))):
+                    ask.outlives_hook = 1
         return late
 
-    def _undo_elsewhere(self, tx: Tx, run: RunRow, plan: _Plan) -> None:
+    def _cancel_children(self, tx: Tx, run: RunRow) -> None:
+        """Those that are started anew may want the same keys and tokens."""
+        in_the_way = []
         for child in tx.get_all(RunRow, self.children):
             if child.parent == run.id and child.ended_at is None:
                 Cancel(child.id, "its parent was rewound").apply(tx)
-                starting.free_key(tx, child)  # or the next start would find this child
-        steps = {str(event.op) for event in plan.undone if isinstance(event, events.StepStarted)}
-        for stream in tx.find(StreamRow, "run_id", run.id) if steps else ():
-            if stream.last_step.startswith(run.id) and stream.last_step.rpartition(".")[2] in steps:
-                stream.closed = 0
+                starting.free_key(tx, child)
+                if any(row.live for row in tx.find(TokenRow, "run_id", child.id)):
+                    in_the_way.append(child)
+        if in_the_way:
+            pausing.pause_until_ended(tx, run, in_the_way)
+
+
+def _reopen_streams(tx: Tx, run: RunRow, plan: _Plan) -> None:
+    """Those that an undone step has closed."""
+    steps = {str(event.op) for event in plan.undone if isinstance(event, events.StepStarted)}
+    for stream in tx.find(StreamRow, "run_id", run.id) if steps else ():
+        if stream.last_step.startswith(run.id) and stream.last_step.rpartition(".")[2] in steps:
+            stream.closed = 0
+
+
+def _reopened(plan: _Plan, live: dict[str, str]) -> list[str]:
+    closed = {event.hook_id for event in plan.undone if isinstance(event, events.HookDisposed)}
+    for event in plan.undone:
+        closed.update(event.reopened if isinstance(event, events.RunRewound) else ())
+    return [hook_id for hook_id in live.values() if hook_id in closed]
 
 
 def _has_cancel(logged: list[AnyEvent]) -> bool:

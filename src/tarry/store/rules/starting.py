@@ -92,12 +92,12 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
     row_key = (key.text, key.namespace)
     first = tx.get(StartKeyRow, row_key)
     if first is None:
-        digest = msgpack.encode((new.workflow, *key.digests))
+        digest = msgpack.encode((new.workflow, *key.digests, *key.aliases))
         tx.add(row_key, StartKeyRow(*row_key, new.run_id, digest))
         return None
-    workflow, *digests = msgpack.decode(first.digest)
-    if workflow not in (new.workflow, *key.aliases) or not (
-        any(map(eq, digests, key.digests))
+    workflow, with_defaults, as_given, *aliases = msgpack.decode(first.digest)
+    if {workflow, *aliases}.isdisjoint((new.workflow, *key.aliases)) or not (
+        any(map(eq, (with_defaults, as_given), key.digests))
         or ((created := log.first_event(tx, first.run_id)) and key.is_same(created))
     ):
         raise EntityConflictError(
