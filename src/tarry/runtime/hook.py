@@ -81,16 +81,8 @@ class OpenReply:
 class HookRecord:
     __slots__ = (
         *("_buffered_bytes", "_closing", "_journal", "_open_asks", "_takers", "_tally"),
-        *(
-            "is_repeated",
-            "_watchers",
-            "buffer",
-            "codec",
-            "conflicting_run_id",
-            "disposed",
-            "hook_id",
-        ),
-        *("is_generated", "rank", "recorded", "shape", "site", "token"),
+        *("_watchers", "buffer", "codec", "conflicting_run_id", "disposed", "hook_id"),
+        *("is_generated", "is_repeated", "rank", "recorded", "shape", "site", "token"),
     )
 
     def __init__(self, journal: Journal, tally: Tally, hook_id: str, token: str) -> None:

@@ -22,15 +22,8 @@ TokenMaker = Callable[[str], str]  # from a hook's id
 
 class Hooks:
     __slots__ = (
-        "_carried",
-        "_choices",
-        "_journal",
-        "_make_token",
-        "_rewinds",
-        "conflicts",
-        "live",
-        "misfits",
-        "tally",
+        *("_carried", "_choices", "_journal", "_make_token", "_rewinds"),
+        *("conflicts", "live", "misfits", "tally"),
     )
 
     def __init__(

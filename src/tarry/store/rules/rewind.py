@@ -1,74 +1,26 @@
 """Taking a run back to just before one of its events, on a new log."""
 
-from itertools import takewhile
-from typing import NamedTuple
-
-from msgspec.structs import replace
-
 from tarry.errors import EntityConflictError
-from tarry.model import events, ids
-from tarry.model.events import AnyEvent, CancelRequested, HookReceived, OperationEvent
+from tarry.model import events
+from tarry.model.events import AnyEvent, CancelRequested, HookReceived
 from tarry.store.rows import ResumeRow, RunRow, StreamRow, TokenRow, WorkerRow
-from tarry.store.rules import claims, inbox, log, ownership, pausing, reviving, starting
+from tarry.store.rules import (
+    claims,
+    inbox,
+    log,
+    ownership,
+    pausing,
+    reviving,
+    rewind_plan,
+    starting,
+)
 from tarry.store.rules.calls import existing
 from tarry.store.rules.ending import Cancel
+from tarry.store.rules.rewind_plan import Plan
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import RunAlert
-
-# What a log holds before its body begins.
-_OPENING = (
-    *(events.RunCreated, events.HookCarried, HookReceived),
-    *(events.FormatChanged, events.RunRetried, events.RunRewound),
-)
-
-
-class _Plan(NamedTuple):
-    before: list[AnyEvent]
-    # What has happened to the run since, and stands: payloads, and the outcomes of earlier work.
-    after: list[AnyEvent]
-    undone: list[AnyEvent]  # what the body has done since
-
-
-def _plan(old: list[AnyEvent], seq: int) -> _Plan:
-    seq = max(seq, len([*takewhile(lambda event: isinstance(event, _OPENING), old)]))
-    # To undo a step's or a wait's outcome, the whole operation goes.
-    named = {event.op for event in old[seq : seq + 1] if isinstance(event, OperationEvent)}
-    plan, under_way = _Plan([], [], []), set()
-    for place, event in enumerate(old):
-        op = event.op if isinstance(event, OperationEvent) else None
-        if op in named:
-            plan.undone.append(event)
-        elif place < seq:
-            plan.before.append(event)
-            under_way.add(op)
-        elif isinstance(event, HookReceived):
-            plan.after.append(replace(event, fits=None, taken=None))
-        else:
-            (plan.after if op is not None and op in under_way else plan.undone).append(event)
-    before, after = reviving.without_open_waits(plan.before, plan.after)
-    return _Plan(before, after, plan.undone)
-
-
-def _named_anew(plan: _Plan, run: RunRow) -> events.RunCreated:
-    """The log's first event, which says how hooks are named from the rewind on."""
-    created = plan.before[0]
-    assert isinstance(created, events.RunCreated)
-    claimed = (events.HookCreated, events.HookConflict)
-    kept = [event for event in plan.before if isinstance(event, claimed)]
-    first_op = max((event.op + 1 for event in kept), default=0)
-    spare = dict.fromkeys(token for each in created.rewinds for token in each.tokens)
-    generated = {
-        event.token: None
-        for event in plan.undone
-        if isinstance(event, events.HookCreated)
-        and (event.token in spare or event.token == ids.generate_token(run.secret, event.hook_id))
-    }
-    in_use = {event.token for event in kept}
-    tokens = [token for token in generated | spare if token not in in_use]
-    earlier = (each for each in created.rewinds if each.first_op < first_op)
-    return replace(created, rewinds=(*earlier, events.Rewound(first_op, run.log + 1, tokens)))
 
 
 class Rewind(Request[None]):
@@ -95,11 +47,11 @@ class Rewind(Request[None]):
         self._check_state(tx, run, old)
         if not old:  # not loaded yet
             return
-        plan = _plan(old, self.seq)
+        plan = rewind_plan.cut(old, self.seq)
         self._check_force(run, plan)
         reviving.check_key(tx, run)
         live = reviving.live_hooks(plan.before)
-        tokens = reviving.free_tokens(tx, run, [*live, *_claimed_again(plan, run)])
+        tokens = reviving.free_tokens(tx, run, [*live, *rewind_plan.claimed_again(plan, run)])
         cancel = self._cancel_to_repeat(run, old, plan)
         late = self._sort_payloads(tx, run, old, plan, {*live.values()})
         if run.owner is not None:
@@ -108,8 +60,8 @@ class Rewind(Request[None]):
         _reopen_streams(tx, run, plan)
         if run.ended_at is not None and not _has_cancel(plan.before):
             run.set_extras(cancel=cancel)
-        plan.before[0] = _named_anew(plan, run)
-        mark = events.RunRewound(0, tx.now, run.log + 1, self.seq, _reopened(plan, live))
+        plan.before[0] = rewind_plan.named_anew(plan, run)
+        mark = events.RunRewound(0, tx.now, run.log + 1, self.seq, rewind_plan.reopened(plan, live))
         # Nothing is left of what the body did upon the last event that is kept, so that is new.
         applied = min(run.applied, len(plan.before) - 1)
         reviving.begin_log(tx, run, plan.before, mark, plan.after, applied)
@@ -132,7 +84,7 @@ class Rewind(Request[None]):
         if owner is not None and owner.lease_until > tx.now and events.running_steps(old, {}):
             raise EntityConflictError(f"A step of run {run.id} is running. Wait for it to end.")
 
-    def _check_force(self, run: RunRow, plan: _Plan) -> None:
+    def _check_force(self, run: RunRow, plan: Plan) -> None:
         if self.force:
             return
         if events.running_steps(plan.before + plan.after, {}):
@@ -148,7 +100,7 @@ class Rewind(Request[None]):
                 )
 
     def _cancel_to_repeat(
-        self, run: RunRow, old: list[AnyEvent], plan: _Plan
+        self, run: RunRow, old: list[AnyEvent], plan: Plan
     ) -> CancelRequested | None:
         """One that was acknowledged stands, unless it is what is being undone."""
         cancel = run.extras().cancel
@@ -161,7 +113,7 @@ class Rewind(Request[None]):
         return cancel
 
     def _sort_payloads(
-        self, tx: Tx, run: RunRow, old: list[AnyEvent], plan: _Plan, kept: set[str]
+        self, tx: Tx, run: RunRow, old: list[AnyEvent], plan: Plan, kept: set[str]
     ) -> list[HookReceived]:
         """Leaves with no hook those whose hook is undone. Returns those for the inbox."""
         late = reviving.take_late_payloads(plan.after, old) if run.ended_at is not None else []
@@ -188,7 +140,7 @@ class Rewind(Request[None]):
             pausing.pause_until_ended(tx, run, in_the_way)
 
 
-def _reopen_streams(tx: Tx, run: RunRow, plan: _Plan) -> None:
+def _reopen_streams(tx: Tx, run: RunRow, plan: Plan) -> None:
     """Those that an undone step has closed."""
     steps = {str(event.op) for event in plan.undone if isinstance(event, events.StepStarted)}
     for stream in tx.find(StreamRow, "run_id", run.id) if steps else ():
@@ -196,25 +148,8 @@ def _reopen_streams(tx: Tx, run: RunRow, plan: _Plan) -> None:
             stream.closed = 0
 
 
-def _reopened(plan: _Plan, live: dict[str, str]) -> list[str]:
-    closed = {event.hook_id for event in plan.undone if isinstance(event, events.HookDisposed)}
-    for event in plan.undone:
-        closed.update(event.reopened if isinstance(event, events.RunRewound) else ())
-    return [hook_id for hook_id in live.values() if hook_id in closed]
-
-
 def _has_cancel(logged: list[AnyEvent]) -> bool:
     return any(isinstance(event, CancelRequested) for event in logged)
-
-
-def _claimed_again(plan: _Plan, run: RunRow) -> list[str]:
-    """The tokens that the body will probably claim once more."""
-    tokens = [event.token for event in plan.undone if isinstance(event, events.HookCreated)]
-    created = plan.before[0]
-    if isinstance(created, events.RunCreated) and created.log == 0:
-        claimed = {event.token for event in plan.before if isinstance(event, events.HookCreated)}
-        tokens += [token for token in run.extras().reserved if token not in claimed]
-    return tokens
 
 
 def _claim(tx: Tx, run: RunRow, tokens: dict[str, TokenRow], live: dict[str, str]) -> None:
