@@ -167,19 +167,19 @@ def check_steps(ledger):
     started, completed, retried = defaultdict(list), defaultdict(list), defaultdict(list)
     for at, run_id, number, event in ledger.entries():
         if isinstance(event, _REVIVALS):
-            retried[run_id].append(at)
+            retried[run_id].append((at, number))
         elif isinstance(event, events.StepStarted | events.StepCompleted):
             times = started if isinstance(event, events.StepStarted) else completed
-            times[run_id, labels[run_id, number].get(event.op)].append(at)
+            times[run_id, labels[run_id, number].get(event.op)].append((at, number))
     counts = Counter()
     for execution in ledger.executions:
         key, began = (execution.run_id, execution.label), execution.began
         # A retry forgets the steps from the failure on. Those that it keeps are logged again.
-        since = max((at for at in retried[execution.run_id] if at < began), default=0)
+        since = max((each for each in retried[execution.run_id] if each[0] < began), default=(0, 0))
         counts[key, since] += 1
-        is_committed = counts[key, since] <= sum(at < began for at in started[key])
+        is_committed = counts[key, since] <= sum(at < began for at, _ in started[key])
         ledger.expect(is_committed, "an attempt is committed before it starts", key)
-        is_recorded = any(since <= at < began for at in completed.get(key, ()))
+        is_recorded = any(since <= each and each[0] < began for each in completed.get(key, ()))
         ledger.expect(not is_recorded, "a recorded step never runs again", key, execution.node.name)
         if execution.step == "once":
             ledger.expect(counts[key, since] == 1, "a step without retries runs once at most", key)
