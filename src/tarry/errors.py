@@ -19,6 +19,10 @@ class FatalError(TarryError):
     """A failure that another attempt cannot mend. A step that raises it is not retried."""
 
 
+class RetriesExhaustedError(FatalError):
+    """A step has run out of retries. Its last error is the `__cause__`."""
+
+
 class TypeValidationError(FatalError):
     """A value does not fit its annotation."""
 

@@ -15,6 +15,7 @@ from tarry.model.ids import short_hash
 _stdlib = logging.getLogger("tarry")
 _LEVELS: dict[type, int] = {
     events.StepStarted: logging.DEBUG,
+    events.WaitCancelled: logging.DEBUG,
     events.StepRetrying: logging.WARNING,
     events.StepFailed: logging.WARNING,
     events.RunFailed: logging.ERROR,

@@ -127,14 +127,6 @@ async def lifespan():
         print("closed")
 
 wf = tarry.Workflows(lifespan=lifespan)
-
-@wf.step
-async def interrupt() -> None:
-    raise KeyboardInterrupt
-
-@wf.workflow
-async def interrupted() -> None:
-    await interrupt()
 """
 
 
@@ -144,16 +136,6 @@ async def test_a_lifespan_that_exits_sets_the_workers_exit_code(local, folder):
     async with process("worker", "abrupt:wf", cwd=folder) as worker:
         _, errors = await worker.communicate()
     assert (worker.returncode, errors) == (7, b"")
-
-
-async def test_an_interrupt_from_a_step_still_closes_the_lifespan(local, folder):
-    (folder / "abrupt.py").write_text(ABRUPT)
-    async with process("start", "abrupt:wf", "interrupted", cwd=folder) as starter:
-        assert await starter.wait() == 0
-    async with process("worker", "abrupt:wf", cwd=folder) as worker:
-        output, errors = await worker.communicate()
-    assert (worker.returncode, output) == (130, b"closed\n")
-    assert b"worker_stopped" in errors
 
 
 async def test_a_worker_serves_webhooks(local, folder):

@@ -12,7 +12,8 @@ PUBLIC = """
     ArgumentError
     BaseHook Client ContextError Duration EntityConflictError Event FatalError Health Hook
     HookConflictError HookDisposedError HookEvent HookNotFoundError HookResumeConflictError
-    LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage RetryableError
+    LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage
+    RetriesExhaustedError RetryableError
     Run RunCancelledError RunInfo RunNotFoundError SerializationError Step StepInfo StoreError
     StreamInfo SyncClient TarryError TypeValidationError UsageError Webhook WebhookRequest
     WebhookResponse Worker Workflow WorkflowInfo WorkflowRunFailedError WorkflowRunStatus

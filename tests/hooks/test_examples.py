@@ -43,6 +43,7 @@ def test_approval_outlives_a_killed_worker(tmp_path):
         "worker_started",
         "hook_received",
         "hook_disposed",
+        "wait_cancelled",
         "step_started",
         "(paying e17)",
         "step_completed",

@@ -425,4 +425,4 @@ async def test_a_cancelled_timer_wakes_nothing(wf, worker, collect, skip_time):
         assert run.run_id not in [each.fence.run_id for each in filter(is_flush, tap.requests)]
         await Note().resume("a")
         await result(run)
-        assert await types(run, "wait") == ["wait_created"]
+        assert await types(run, "wait") == ["wait_created", "wait_cancelled"]

@@ -82,14 +82,14 @@ async def test_a_summary_names_all_that_a_run_waits_for_until_it_ends(store):
         assert (found.waiting_for, found.cancel_reason) == ([], "enough")
 
 
-async def test_a_cancelled_timer_is_never_given_as_certain(sqlite_store):
+async def test_a_cancelled_timer_is_not_listed(sqlite_store):
     async with tarry.Worker(wf, sqlite_store) as worker:
         run = await tarry.start(past_a_timeout)
         await until_logged(run, "wait_created", 2)
-        assert not (await summary(worker, run)).waiting_for[0].certain
+        (resident,) = (await summary(worker, run)).waiting_for
     async with tarry.connect(sqlite_store) as client:
         (wait,) = (await summary(client, run)).waiting_for
-    assert wait.certain and wait.until - wait.since == timedelta(days=1)
+    assert wait == resident and wait.certain and wait.until - wait.since == timedelta(days=1)
 
 
 async def test_any_page_of_a_long_log_is_exact_and_reads_only_its_part(store, monkeypatch):

@@ -213,11 +213,11 @@ async def test_retries_end_as_the_options_and_the_error_say(wf, worker):
 
     async with worker():
         assert await result(await tarry.start(flow)) == [
-            ("FatalError", "KeyError('k')"),
-            ("FatalError", "RetryableError('soon')"),
+            ("RetriesExhaustedError", "KeyError('k')"),
+            ("RetriesExhaustedError", "RetryableError('soon')"),
             None,
             ("FatalError", "None"),
-            ("FatalError", "SystemExit(1)"),
+            ("RetriesExhaustedError", "SystemExit(1)"),
         ]
     assert attempts == {"default": 4, "once": 1, "endless": 7, "fatal": 1, "exits": 2}
 

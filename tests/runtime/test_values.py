@@ -54,7 +54,7 @@ async def test_an_exception_is_a_value(wf, worker):
 
     async with worker():
         cause, (error,) = await result(await tarry.start(flow))
-    assert (cause, type(error)) == ("KeyError('k')", tarry.FatalError)
+    assert (cause, type(error)) == ("KeyError('k')", tarry.RetriesExhaustedError)
 
 
 async def test_a_value_is_copied_at_the_call(wf, worker):

@@ -155,7 +155,7 @@ async def test_plain_steps_run_at_once_in_threads_with_their_metadata(wf, worker
     async def flow() -> set[str]:
         return set(await asyncio.gather(*(blocking() for _ in range(50))))
 
-    async with worker():
+    async with worker(max_threads=100):
         assert len(await result(await tarry.start(flow))) == 50
 
 

@@ -3,22 +3,28 @@
 import asyncio
 import importlib
 import importlib.util
+import os
 import signal
+import threading
 from collections.abc import Awaitable, Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import anyio
 import click
 
+from tarry import logs
 from tarry.cli import apps, log_format
 from tarry.cli.parameters import ADDRESS, DURATION, Address, store_option
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
+from tarry.model import durations
 from tarry.store.backend import Backend
 from tarry.worker.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SECONDS_TO_EXIT = 4  # after the grace period
 
 
 @click.command()
@@ -26,6 +32,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 @store_option
 @click.option("--max-resident", default=Settings.max_resident, help="Idle runs kept in memory.")
 @click.option("--max-steps", default=Settings.max_steps, help="Steps running at once.")
+@click.option("--max-threads", default=Settings.max_threads, help="Plain def steps at once.")
 @click.option(
     "--lease",
     type=DURATION,
@@ -66,7 +73,7 @@ def worker(
 
     SIGTERM or SIGINT makes it hand its runs over and exit. A second signal ends it at once.
     """
-    stop = _StopSignal()
+    stop = _StopSignal(durations.length_in_seconds("grace", settings["grace"]) + _SECONDS_TO_EXIT)
     opened = _StoppableWorker(stop, apps.load(app), store, **settings)
     if webhooks is not None:
         _check_can_serve(webhooks)
@@ -93,7 +100,7 @@ def ui(store: str | None, host: str, port: int, read_only: bool) -> None:
     from tarry.web.ui import serve
 
     page = partial(serve, host, port, read_only=read_only)
-    _run(partial(_until_stopped, _StopSignal(), Client(store, create=False), page))
+    _run(partial(_until_stopped, _StopSignal(_SECONDS_TO_EXIT), Client(store, create=False), page))
 
 
 def _check_can_serve(address: Address) -> None:
@@ -109,15 +116,25 @@ def _run(main: Callable[[], Awaitable[None]]) -> None:
     anyio.run(main, backend_options={"loop_factory": new_loop})
 
 
+def _exit_now() -> None:
+    """Python would wait for a thread that is stuck, or for a step that never gives way."""
+    logs.warn("exit_forced", cause="a step, a thread or a lifespan has not ended in time")
+    os._exit(0)
+
+
 class _StopSignal:
     """Cancels only what waits. Opening and closing a worker are left to finish."""
 
-    def __init__(self) -> None:
+    def __init__(self, seconds_to_exit: float) -> None:
+        self._deadline = threading.Timer(min(seconds_to_exit, threading.TIMEOUT_MAX), _exit_now)
+        self._deadline.daemon = True
         self._has_come = False
         self._waiting: anyio.CancelScope | None = None
 
     async def receive(self, listening: anyio.Event) -> None:
         with anyio.open_signal_receiver(*_STOP_SIGNALS) as signals:
+            for number in _STOP_SIGNALS:
+                signal.signal(number, partial(self._on_signal, signal.getsignal(number)))
             listening.set()
             await anext(signals)
         for number in _STOP_SIGNALS:
@@ -125,6 +142,14 @@ class _StopSignal:
         self._has_come = True
         if self._waiting is not None:
             self._waiting.cancel()
+
+    def _on_signal(self, loops_handler: Any, number: int, frame: FrameType | None) -> None:
+        """This runs even while a step blocks the loop."""
+        if self._deadline.ident is not None:  # the second
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self._deadline.start()
+        loops_handler(number, frame)
 
     async def interrupts(self, work: Callable[[], Awaitable[object]]) -> bool:
         with anyio.CancelScope() as self._waiting:

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import AsyncIterable, Awaitable
 from concurrent.futures import CancelledError, Future
+from contextlib import nullcontext
 from typing import Any, Self, TypeVar, overload
 from weakref import WeakSet
 
@@ -15,7 +16,7 @@ from anyio.from_thread import BlockingPortal
 from tarry.client.connection import Client, entered
 from tarry.errors import ContextError, NondeterminismError, StoreError, UsageError
 from tarry.runtime import sites
-from tarry.runtime.current import body_or_none
+from tarry.runtime.current import body_or_none, step_scope
 from tarry.runtime.loop import internals
 from tarry.store.locations import Location
 
@@ -104,7 +105,8 @@ class SyncClient:
                 call.close()
             raise
         try:
-            value, error = running.result()
+            with nullcontext() if (scope := step_scope.get()) is None else scope.lend_thread():
+                value, error = running.result()
         except CancelledError:
             raise StoreError("The client is closed.") from None
         finally:

@@ -12,7 +12,7 @@ from tarry.codec import wire
 from tarry.errors import ContextError, NondeterminismError
 from tarry.runtime import sites
 from tarry.runtime.calls import IsSame
-from tarry.runtime.current import body_or_none
+from tarry.runtime.current import StepScope, body_or_none, step_scope
 from tarry.store import formats
 from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
@@ -85,6 +85,8 @@ class Client:
         if self.store.loop.is_closed():
             work.close()
             raise ContextError("A tarry client was left open on an event loop that has ended.")
+        if (scope := step_scope.get()) is not None:
+            work = _lending_its_thread(scope, work)
         return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.store.loop))
 
     def has_in_memory(self, run_id: str) -> bool:
@@ -98,6 +100,11 @@ class Client:
     def waiting_for(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """Marks work that may need time to pass. A test environment skips that time."""
         return work
+
+
+async def _lending_its_thread(scope: StepScope, work: Coroutine[Any, Any, T]) -> T:
+    with scope.lend_thread():
+        return await work
 
 
 def connect(store: Location | None = None) -> Client:

@@ -15,7 +15,7 @@ from tarry.runtime.loop import internals
 from tarry.store import formats, reading
 from tarry.store.backend import Backend
 from tarry.store.locations import Location
-from tarry.worker import builds, collector
+from tarry.worker import builds, collector, forks
 from tarry.worker.lease import release
 from tarry.worker.settings import Settings
 from tarry.worker.supervisor import Supervisor
@@ -46,6 +46,7 @@ class Worker(Client):
         *,
         max_resident: int = Settings.max_resident,
         max_steps: int = Settings.max_steps,
+        max_threads: int = Settings.max_threads,
         lease: Duration = Settings.lease,
         grace: Duration = Settings.grace,
         stall_limit: Duration = Settings.stall_limit,
@@ -60,6 +61,7 @@ class Worker(Client):
             durations.length_in_seconds("grace", grace),
             durations.length_in_seconds("stall_limit", stall_limit),
             builds.name_of(build, by_name(self._apps).values()),
+            max_threads,
         )
         self._exit = AsyncExitStack()
 
@@ -73,6 +75,7 @@ class Worker(Client):
             await super().__aenter__()
             stack.push_async_callback(super().__aexit__)
             stand_in = self._joined if isinstance(self._joined, Worker) else None
+            stack.enter_context(forks.kept_apart())
             for app in self._apps:
                 if app.lifespan is not None and not (stand_in and app in stand_in._apps):
                     await stack.enter_async_context(app.lifespan())

@@ -146,6 +146,14 @@ class StepFailed(OperationEvent, tag="step_failed"):
     type: ClassVar[Literal["step_failed"]]
     name: str
     failure: Failure
+    reraised: bool = False  # the body got the step's own exception
+
+
+class StepAbandoned(OperationEvent, tag="step_abandoned"):
+    """The body has cancelled its wait. An attempt that is running may finish, and none follows."""
+
+    type: ClassVar[Literal["step_abandoned"]]
+    name: str
 
 
 class WaitCreated(OperationEvent, tag="wait_created"):
@@ -155,6 +163,10 @@ class WaitCreated(OperationEvent, tag="wait_created"):
 
 class WaitCompleted(OperationEvent, tag="wait_completed"):
     type: ClassVar[Literal["wait_completed"]]
+
+
+class WaitCancelled(OperationEvent, tag="wait_cancelled"):
+    type: ClassVar[Literal["wait_cancelled"]]
 
 
 class CallMade(OperationEvent, tag="call_made"):
@@ -234,6 +246,7 @@ class Unreadable(Event, tag="unreadable"):
     type: ClassVar[Literal["unreadable"]]
 
 
+GivenUp = StepAbandoned | WaitCancelled  # for operators; replay does not depend on them
 Ending = RunCompleted | RunFailed | RunCancelled
 AnyEvent = (
     RunCreated
@@ -248,7 +261,9 @@ AnyEvent = (
     | StepRetrying
     | StepCompleted
     | StepFailed
+    | StepAbandoned
     | WaitCreated
+    | WaitCancelled
     | WaitCompleted
     | CallMade
     | AwaitedRunEnded

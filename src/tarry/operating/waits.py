@@ -20,7 +20,7 @@ class Wait(Struct):
     subject: str | None = None  # the token, the step or the other run
     since: datetime | None = None
     until: datetime | None = None
-    # False for a timer that the body may have cancelled, which no event records.
+    # False for a timer that the body may have cancelled, which format 1 did not record.
     certain: bool = True
 
 
@@ -46,9 +46,10 @@ def waits(run: RunRow, tail: list[events.AnyEvent], hooks: list[TokenRow], now: 
 
 
 def _unanswered(tail: list[events.AnyEvent]) -> list[events.OperationEvent]:
-    """The last event of each operation."""
+    """The last event of each operation that the body has not given up."""
     latest = {event.op: event for event in tail if isinstance(event, events.OperationEvent)}
-    return list(latest.values())
+    given_up = {event.op for event in tail if isinstance(event, events.GivenUp)}
+    return [event for op, event in latest.items() if op not in given_up]
 
 
 def _wait_for(event: events.OperationEvent, run: RunRow, now: int) -> Wait | None:
@@ -60,7 +61,7 @@ def _wait_for(event: events.OperationEvent, run: RunRow, now: int) -> Wait | Non
         case events.CallMade(name=AwaitRun.logged_as, failure=None):
             return Wait("run", decoding.decode_for_display(event.arguments)["run_id"], event.at)
         case events.WaitCreated() if _may_be_live(event.deadline, run, now):
-            certain = event.deadline == run.wake_at
+            certain = run.last_build is not None or event.deadline == run.wake_at
             return Wait("timer", None, event.at, to_datetime(event.deadline), certain)
         case _:
             return None

@@ -76,8 +76,7 @@ def get_step_metadata() -> StepInfo:
     scope = step_scope.get()
     if scope is None:
         raise ContextError("get_step_metadata() works only in a step.")
-    started_at = to_datetime(scope.started_at)
-    return StepInfo(scope.run_id, scope.step_id, scope.name, scope.attempt, started_at)
+    return scope.info()
 
 
 class _RunLogger:

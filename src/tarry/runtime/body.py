@@ -124,12 +124,16 @@ class Body:
             if not self.steps.running:
                 journal.thaw()
                 if self._main is not None and not journal.finished:
-                    self._run(self._main.cancel)
+                    # Python 3.11's wait_for drops a cancel that a result has overtaken.
+                    self._run(self._main.cancel, is_ahead=journal.format > 1)
         elif not journal.finished:
             self._run()
 
-    def _run(self, first: Callable[[], object] | None = None) -> None:
+    def _run(self, first: Callable[[], object] | None = None, *, is_ahead: bool = False) -> None:
         try:
+            if first is not None and is_ahead:
+                self.journal.loop.run_ahead(first)
+                first = None
             self.journal.loop.run(first)
             if self._main is not None and self._main.done() and not self.journal.finished:
                 self._finish(self._main)

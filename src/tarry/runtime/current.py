@@ -1,5 +1,7 @@
 """Finds the workflow or the step that is running now."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from tarry.errors import ContextError
+from tarry.model.clock import to_datetime
 from tarry.runtime.body import Body
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.event_loop import running
@@ -43,6 +46,12 @@ class StepScope(Struct):
     trace: str | None = None
     # Buffered writers, by what they write to. Each is emptied before the attempt is recorded.
     writers: dict[Any, Any] = {}
+    # Of a step in a thread: entered while it is blocked in a call of tarry's.
+    lend_thread: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def info(self) -> StepInfo:
+        started_at = to_datetime(self.started_at)
+        return StepInfo(self.run_id, self.step_id, self.name, self.attempt, started_at)
 
 
 step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", default=None)

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Token
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,14 +30,15 @@ from tarry.model import durations, ids, limits
 from tarry.model.commands import NewRun, StartKey
 from tarry.model.durations import Duration, Span
 from tarry.model.events import RunCreated
-from tarry.runtime.current import StepScope, body_or_none, step_scope
+from tarry.runtime.current import StepInfo, StepScope, body_or_none, step_scope
 from tarry.runtime.origins import Origin
 from tarry.runtime.retries import Backoff
-from tarry.runtime.specs import StepSpec, WorkflowSpec
+from tarry.runtime.specs import StepSpec, WorkflowSpec, is_async
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
+AroundStep = Callable[[StepInfo], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
@@ -183,7 +184,16 @@ class _StepDecorator(Protocol):
 class Workflows:
     """A set of workflows and steps, for a worker to run."""
 
-    def __init__(self, namespace: str | None = None, lifespan: Lifespan | None = None) -> None:
+    def __init__(
+        self,
+        namespace: str | None = None,
+        lifespan: Lifespan | None = None,
+        *,
+        step_defaults: Mapping[str, Any] | None = None,
+        around_step: Iterable[AroundStep] = (),
+    ) -> None:
+        self._step_defaults = _check_defaults({} if step_defaults is None else step_defaults)
+        self._around_step = _check_around(around_step)
         self.namespace = None if namespace is None else _check_name("namespace", namespace)
         if lifespan is not None and (not callable(lifespan) or hasattr(lifespan, "__aenter__")):
             raise UsageError("lifespan takes the function itself, as in lifespan=open_pool.")
@@ -220,7 +230,10 @@ class Workflows:
         *,
         name: str | None = None,
         aliases: Iterable[str] = (),
-        max_retries: int | None = 3,
+        max_retries: int | None = ...,
+        retry_for: Duration | None = None,
+        retry_if: Callable[[Any], object] | None = None,
+        reraise: bool = False,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
         cancellable: bool = False,
@@ -240,7 +253,7 @@ class Workflows:
         frame = sys._getframe(2)
         scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         if kind is Step:
-            options["in_class_body"] = "__qualname__" in scope
+            options |= {"in_class_body": "__qualname__" in scope, "around": self._around_step}
 
         def register(function: Any) -> Any:
             if isinstance(function, classmethod):
@@ -257,9 +270,8 @@ class Workflows:
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
             self._claim_names(what, own, aliases)
             signature = Signature.of(function, own, scope)
-            registry[own] = kind(
-                function, own, self.namespace, signature, aliases=aliases, **options
-            )
+            given = self._defaults_for(function) | options if kind is Step else options
+            registry[own] = kind(function, own, self.namespace, signature, aliases=aliases, **given)
             self._origins[what, own] = origin
             if isinstance(earlier, Workflow):
                 earlier.replaced_by = registry[own]
@@ -267,10 +279,43 @@ class Workflows:
 
         return register
 
+    def _defaults_for(self, step: Any) -> dict[str, Any]:
+        return self._step_defaults | ({} if is_async(step) else {"cancellable": False})
+
     def _claim_names(self, what: str, own: str, aliases: tuple[str, ...]) -> None:
         for name in (own, *aliases):
             if (other := self._bearers.setdefault((what, name), own)) != own:
                 raise UsageError(f"The {what}s {other} and {own} both go by the name {name!r}.")
+
+
+def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Tries them on a step, so that a mistake shows where it is written."""
+    if not isinstance(defaults, Mapping):
+        raise UsageError(f"step_defaults takes a dict of step options, not {defaults!r:.80}.")
+    if defaults:
+        parameters = inspect.signature(StepSpec).parameters.values()
+        known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        known -= {"aliases", "around", "in_class_body"}
+        for name in defaults.keys() - known:
+            raise UsageError(f"step_defaults has no option {name!r}: {', '.join(sorted(known))}.")
+
+        async def sample() -> None: ...
+
+        StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **defaults)
+    return dict(defaults)
+
+
+def _check_around(given: Iterable[AroundStep]) -> tuple[AroundStep, ...]:
+    if not isinstance(given, Iterable):
+        raise UsageError("around_step takes a list, as in around_step=[open_session].")
+    for each in (listed := tuple(given)):
+        is_bare = inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each)
+        if is_bare or not callable(each) or inspect.iscoroutinefunction(each):
+            raise UsageError(
+                f"around_step takes functions that give a context manager, not {each!r:.80}. "
+                "A generator needs @contextmanager or @asynccontextmanager."
+            )
+    return listed
 
 
 def _check_aliases(what: str, aliases: Iterable[str]) -> tuple[str, ...]:

@@ -30,6 +30,8 @@ _HANDLERS: dict[type, tuple[str | None, Callable[[Any, Any], object]]] = {
     events.StepRetrying: ("steps", StepCalls.on_retrying),
     events.StepCompleted: ("steps", StepCalls.on_completed),
     events.StepFailed: ("steps", StepCalls.on_failed),
+    events.StepAbandoned: ("steps", StepCalls.on_abandoned),
+    events.WaitCancelled: ("journal", Journal.on_given_up),
     events.WaitCreated: ("timers", Timers.on_created),
     events.WaitCompleted: ("timers", Timers.on_completed),
     events.CallMade: ("calls", StoreCalls.on_made),

@@ -35,7 +35,7 @@ class Journal:
     __slots__ = (
         *("_applied", "_operations", "owed", "cancel", "finished", "format", "frozen", "is_new"),
         *("issued", "log_number", "loop", "now", "position", "run_id", "started_at", "stored"),
-        *("has_started", "workflow"),
+        *("given_up", "has_started", "workflow"),
     )
 
     def __init__(self, run_id: str, workflow: str, loop: Loop, stored: int, applied: int) -> None:
@@ -58,6 +58,7 @@ class Journal:
         self._operations: dict[int, Operation] = {}
         # In the order issued, until the log has it. A function gives its command at the flush.
         self.owed: dict[int | str, Command | Callable[[], Command]] = {}
+        self.given_up: dict[int, events.GivenUp] = {}  # by operation, until the log has it
 
     @property
     def replaying(self) -> bool:
@@ -135,6 +136,9 @@ class Journal:
         commands = [each() if callable(each) else each for each in self.owed.values()]
         self.owed.clear()
         return commands
+
+    def on_given_up(self, event: events.GivenUp) -> None:
+        self.given_up.pop(event.op, None)
 
     def clear(self) -> None:
         self._operations.clear()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from tarry.model import bounds, events
 from tarry.model.choices import NO_CHOICES, Choices
@@ -47,6 +48,7 @@ class Output(Struct, gc=False):
     facts: Sequence[AnyEvent] = ()
     commands: Sequence[Command] = ()
     timers: Sequence[AnyEvent] = ()
+    given_up: Sequence[AnyEvent] = ()  # for the log, if there is to be a flush anyway
     closing: Closing | None = None
     changed_steps: Sequence[StepCall] = ()  # that need an attempt, or that the body gave up
     conflicts: Sequence[events.HookConflict] = ()
@@ -129,8 +131,12 @@ class Machine:
         if journal.finished:
             output.commands = [each for each in output.commands if type(each) is not MakeCall]
             output.closing = self._closing()
-        elif body.timers.unwritten:
-            output.timers = body.timers.take_unwritten(news.clock())
+        else:
+            if body.timers.unwritten:
+                output.timers = body.timers.take_unwritten(news.clock())
+            if journal.given_up:
+                now = news.clock()
+                output.given_up = [replace(each, time=now) for each in journal.given_up.values()]
         if body.steps.changed:
             output.changed_steps = body.steps.take_changed()
         if body.hooks.conflicts:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Sequence
-from types import MethodType
+from dataclasses import replace
+from types import EllipsisType, MethodType
 from typing import Any, NamedTuple, Protocol
 
 from tarry.codec.signature import Args, Signature, layers
@@ -14,6 +15,8 @@ from tarry.model.durations import Duration
 from tarry.runtime.cron import Schedule
 from tarry.runtime.lint import determinism
 from tarry.runtime.retries import Backoff, RetryPolicy
+
+_DEFAULT_RETRIES = 3
 
 
 class CallForm(Protocol):
@@ -73,7 +76,7 @@ def _pass_for(definition: Any, function: Any, name: str, *, is_async: bool) -> N
             vars(definition).setdefault(attribute, value)
 
 
-def _is_async(function: Any) -> bool:
+def is_async(function: Any) -> bool:
     """Of the first layer that is a function: a plain wrapper may block before it gives way."""
     first = next((each for each in layers(function) if inspect.isfunction(each)), function)
     return inspect.iscoroutinefunction(first) or inspect.iscoroutinefunction(function)
@@ -91,14 +94,18 @@ class StepSpec:
         *,
         aliases: Sequence[str] = (),
         in_class_body: bool = False,
-        max_retries: int | None = 3,
+        around: Sequence[Callable[[Any], Any]] = (),
+        max_retries: int | EllipsisType | None = ...,
+        retry_for: Duration | None = None,
+        retry_if: Callable[[Any], object] | None = None,
+        reraise: bool = False,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
         cancellable: bool = False,
         concurrency: int | None = None,
         rate: str | None = None,
     ) -> None:
-        self.is_async = _is_async(function)
+        self.is_async = is_async(function)
         _pass_for(self, function, name, is_async=self.is_async)
         self.function = function
         self.name = name
@@ -108,7 +115,10 @@ class StepSpec:
         self.is_in_class = _is_method(function, signature, in_class_body)
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
         self._wrapped: dict[Signature, Wrapped] = {}
-        self.retries = RetryPolicy(max_retries, backoff)
+        self.around = around
+        if max_retries is ...:
+            max_retries = _DEFAULT_RETRIES if retry_for is None else None
+        self.retries = RetryPolicy(max_retries, backoff, retry_for, retry_if, reraise)
         self.timeout = None if timeout is None else durations.length_in_seconds("timeout", timeout)
         self.cancellable = cancellable
         self.concurrency = concurrency
@@ -129,7 +139,7 @@ class StepSpec:
 
     @max_retries.setter
     def max_retries(self, count: int | None) -> None:
-        self.retries = RetryPolicy(count, self.retries.backoff)
+        self.retries = replace(self.retries, max_retries=count)
 
     def encode_call(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
         signature = self.signature

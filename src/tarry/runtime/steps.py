@@ -20,6 +20,7 @@ class StepCall:
     __slots__ = (
         *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
         *("running", "site", "started_at", "starts", "step", "this_start_at", "form"),
+        "tried_since",
     )
 
     def __init__(
@@ -43,6 +44,7 @@ class StepCall:
         self.forgiven = 0  # of those, the ones from before a retry()
         self.starts = 0  # also counts those that a clean shutdown gave back
         self.started_at = 0  # of the first attempt
+        self.tried_since = 0  # the same, or since a retry()
         self.this_start_at = 0
         self.retry_at = 0
         self.running = False  # by the log: started, with no outcome yet
@@ -107,14 +109,16 @@ class StepCalls:
         try:
             return await call.future
         except asyncio.CancelledError:
-            if step.cancellable or journal.cancel is not None:
-                self._abandon(call)
+            self._abandon(call)
             raise
 
     def _abandon(self, call: StepCall) -> None:
-        if call.op in self.open:
-            call.abandoned = True
+        if call.op in self.open and not call.abandoned:
+            journal, call.abandoned = self._journal, True
             self.changed[call.op] = call
+            journal.given_up[call.op] = events.StepAbandoned(
+                0, journal.now, call.op, call.step.name
+            )
 
     # From the log.
 
@@ -132,6 +136,7 @@ class StepCalls:
         call.attempt = event.attempt
         call.starts += 1
         call.started_at, call.this_start_at = call.started_at or event.time, event.time
+        call.tried_since = call.tried_since or event.time
         if not call.abandoned:
             self.changed.pop(call.op, None)
 
@@ -142,6 +147,17 @@ class StepCalls:
         if event.failure is None:
             call.attempt -= 1
         self.changed[call.op] = call
+        if call.op not in self._journal.given_up:
+            self._forget_if_over(call)
+
+    def on_abandoned(self, event: events.StepAbandoned) -> None:
+        self._journal.on_given_up(event)
+        if (call := self.open.get(event.op)) is not None:
+            self._forget_if_over(call)
+
+    def _forget_if_over(self, call: StepCall) -> None:
+        if call.abandoned and not call.running:
+            self._settle(call.op)
 
     def on_completed(self, event: events.StepCompleted) -> None:
         call = self._settle(event.op)
@@ -156,7 +172,7 @@ class StepCalls:
         call = self._settle(event.op)
         if self._journal.is_awaited(call.future):
             error = failures.restore(event.failure)
-            if not isinstance(error, FatalError):
+            if not (event.reraised or isinstance(error, FatalError)):
                 # Its class is not imported here. Whether it is must not change the body's path.
                 error, cause = FatalError(event.failure.message), error
                 error.__cause__ = cause
@@ -173,11 +189,11 @@ class StepCalls:
         for op in filter(self.open.__contains__, event.steps):
             call = self.changed[op] = self.open[op]
             self._stop_running(call)
-            call.forgiven, call.retry_at = call.attempt, 0
+            call.forgiven, call.retry_at, call.tried_since = call.attempt, 0, 0
 
     def on_cancel_requested(self) -> None:
         for call in self.open.values():
-            if call.future.cancelled() or (call.step.cancellable and call.running):
+            if call.step.cancellable and call.running:
                 self._abandon(call)
 
     def _settle(self, op: int) -> StepCall:
@@ -186,6 +202,8 @@ class StepCalls:
         self._journal.close(op)
         del self.open[op]
         self.changed.pop(op, None)
+        if call.abandoned:
+            self._journal.given_up.pop(op, None)  # its outcome says enough
         return call
 
     def _stop_running(self, call: StepCall) -> None:

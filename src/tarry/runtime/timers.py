@@ -30,7 +30,7 @@ class Timer(Handle):
 
     def cancel(self) -> None:
         super().cancel()
-        self._timers.forget(self.op)
+        self._timers.cancelled(self.op)
 
     def when(self) -> float:
         return self._seconds
@@ -83,7 +83,15 @@ class Timers:
         finally:
             timer.cancel()
 
-    def forget(self, op: int) -> None:
+    def cancelled(self, op: int) -> None:
+        if op in self._live and op not in self.unwritten:
+            self._note_cancelled(op)
+        self._forget(op)
+
+    def _note_cancelled(self, op: int) -> None:
+        self._journal.given_up[op] = events.WaitCancelled(0, 0, op)
+
+    def _forget(self, op: int) -> None:
         self._journal.close(op)
         self._live.pop(op, None)
         self.unwritten.pop(op, None)
@@ -93,7 +101,7 @@ class Timers:
     def on_created(self, event: events.WaitCreated) -> None:
         journal = self._journal
         if event.op < journal.issued and journal.operation(event.op) is None:
-            return  # the body has cancelled it since
+            return self._note_cancelled(event.op)  # since it was written
         journal.expect(event.op, Timer)
         self.unwritten.pop(event.op, None)
         heapq.heappush(self.deadlines, (event.deadline, event.op))
@@ -104,7 +112,7 @@ class Timers:
         journal = self._journal
         if journal.operation(event.op) is not None:
             journal.loop.ready.append(journal.expect(event.op, Timer))
-            self.forget(event.op)
+            self._forget(event.op)
 
 
 def _wake(future: Future) -> None:

@@ -13,9 +13,10 @@ class Settings:
     grace: float = 5.0
     stall_limit: float = 7 * 86400.0
     build: str = ""
+    max_threads: int = 32
 
     def __post_init__(self) -> None:
-        for name, least in (("max_resident", 0), ("max_steps", 1)):
+        for name, least in (("max_resident", 0), ("max_steps", 1), ("max_threads", 1)):
             if type(value := getattr(self, name)) is not int or value < least:
                 raise UsageError(f"{name} must be a whole number from {least}, not {value!r}.")
         if self.lease <= 0:

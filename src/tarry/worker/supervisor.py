@@ -39,6 +39,7 @@ from tarry.worker.trouble import StoreTrouble
 from tarry.worker.watchdog import Watchdog
 
 _RESTART_SECONDS = 0.2
+_UNWINDING_SECONDS = 2  # for a step that has been cancelled
 
 
 class Supervisor:
@@ -56,8 +57,8 @@ class Supervisor:
         self._watchdog = Watchdog(store, settings.lease)
         self.workflows = workflows
         self.lease = Lease(store, settings.lease, settings.build, workflows, self._trouble)
-        self.runner = Runner(store, self.lease, self._progress)
-        self.gates = Gates(store, settings.max_steps)
+        self.gates = Gates(store, settings.max_steps, settings.max_threads)
+        self.runner = Runner(store, self.lease, self._progress, self.gates.threads)
         make_steps = partial(RunSteps, self.runner, self.gates)
         terms = Terms(Build(settings.build), round(settings.stall_limit * SECOND), peers.read_all)
 
@@ -81,7 +82,7 @@ class Supervisor:
         await self._membership.look()
         # In a task of its own, as the caller may enter and leave a worker from different tasks.
         started = anyio.Event()
-        self._supervising = store.loop.create_task(self._supervise(started))
+        self._supervising = self.runner.sentinel = store.loop.create_task(self._supervise(started))
         await started.wait()
         await self._start_schedules()
         self._watchdog.start()
@@ -146,6 +147,8 @@ class Supervisor:
             actor.wake()
         await self._until(lambda: not attempts, self._grace)
         self.runner.stop_all()
+        await self._until(lambda: not attempts, _UNWINDING_SECONDS)
+        self.runner.give_up_on_all()
         await self._until(lambda: not attempts and not actors, PATIENCE_SECONDS)
 
     async def _until(self, is_done: Callable[[], bool], seconds: float) -> None:

@@ -68,7 +68,7 @@ def next_flush(
         fence=committed.fence,
         facts=output.facts,
         commands=output.commands,
-        starts=starts,
+        starts=[*output.given_up, *starts] if output.given_up else starts,
         closing=output.closing,
         taken=taken,
         taken_upto=inbox.first,

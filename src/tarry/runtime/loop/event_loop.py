@@ -66,6 +66,15 @@ class Loop(asyncio.AbstractEventLoop):
             internals.set_running_loop(outer)
             running.owner = outer_owner
 
+    def run_ahead(self, first: Callable[[], object]) -> None:
+        """Runs `first` and all that follows from it, before the callbacks that are ready."""
+        waiting = [*self.ready]
+        self.ready.clear()
+        try:
+            self.run(first)
+        finally:
+            self.ready.extend(waiting)
+
     def _run_ready(self) -> None:
         ready, rounds = self.ready, 0
         while ready:

@@ -36,7 +36,9 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     fence: Fence
     facts: Sequence[AnyEvent] = ()  # which the body has already seen
     commands: Sequence[Command] = ()
-    starts: list[AnyEvent] = field(default_factory=list)  # of timers and of attempts
+    starts: list[AnyEvent] = field(
+        default_factory=list
+    )  # of timers and attempts, and those given up
     closing: Closing | None = None
     # The messages that have left the inbox for `facts`, and where the inbox then begins.
     taken: Sequence[Message] = ()

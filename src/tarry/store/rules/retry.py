@@ -41,7 +41,7 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str])
             disposals[event.token] = event
         elif isinstance(event, events.FormatChanged):
             after.append(event)
-        elif (op := getattr(event, "op", None)) is None:
+        elif (op := getattr(event, "op", None)) is None or isinstance(event, events.GivenUp):
             continue
         elif op >= cut_op:
             acted_since |= reviving.acts_on_others(event)

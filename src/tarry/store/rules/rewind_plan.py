@@ -27,7 +27,8 @@ class Plan(NamedTuple):
 def cut(old: list[AnyEvent], seq: int) -> Plan:
     seq = max(seq, len([*takewhile(lambda event: isinstance(event, _OPENING), old)]))
     # To undo a step's or a wait's outcome, the whole operation goes.
-    named = {event.op for event in old[seq : seq + 1] if isinstance(event, OperationEvent)}
+    first = [event for event in old[seq : seq + 1] if not isinstance(event, events.GivenUp)]
+    named = {event.op for event in first if isinstance(event, OperationEvent)}
     plan, under_way = Plan([], [], []), set()
     for place, event in enumerate(old):
         op = event.op if isinstance(event, OperationEvent) else None
@@ -38,8 +39,10 @@ def cut(old: list[AnyEvent], seq: int) -> Plan:
             under_way.add(op)
         elif isinstance(event, HookReceived):
             plan.after.append(replace(event, fits=None, taken=None))
+        elif op is not None and op in under_way and not isinstance(event, events.GivenUp):
+            plan.after.append(event)
         else:
-            (plan.after if op is not None and op in under_way else plan.undone).append(event)
+            plan.undone.append(event)
     before, after = reviving.without_open_waits(plan.before, plan.after)
     return Plan(before, after, plan.undone)
 

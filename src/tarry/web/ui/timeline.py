@@ -69,12 +69,22 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
             case events.StepRetrying():
                 step = lane(event.op, "step", event.name, "running")
                 step.finish(time, "failed" if event.failure else "cancelled", _why(event.failure))
-                step.begin("backoff", "waiting to retry", time)
+                if not step.marks:  # else it was given up
+                    step.begin("backoff", "waiting to retry", time)
             case events.StepCompleted():
                 lane(event.op, "step", event.name, "running").finish(time, "completed", "completed")
             case events.StepFailed():
                 step = lane(event.op, "step", event.name, "running")
                 step.finish(time, "failed", _why(event.failure))
+            case events.StepAbandoned():
+                step = lane(event.op, "step", event.name)
+                step.marks.append(Mark("cancelled", "given up", time))
+                if step.bars and step.bars[-1].tone == "backoff":
+                    step.finish(time, outcome="given up")
+            case events.WaitCancelled():
+                lane(event.op, "timer", "sleep or timeout", "sleep").finish(
+                    time, outcome="cancelled"
+                )
             case events.WaitCreated():
                 lane(event.op, "timer", "sleep or timeout").begin(
                     "sleep", "timer", time, event.deadline

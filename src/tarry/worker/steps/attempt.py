@@ -17,7 +17,7 @@ _ALL_ATTEMPTS = 2**31
 class Attempt:
     __slots__ = (
         *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
-        *("_lease_term", "key", "needs_its_body", "outcome", "reserved_at", "step"),
+        *("_lease_term", "_tried_since", "key", "needs_its_body", "outcome", "reserved_at", "step"),
     )
 
     def __init__(
@@ -39,6 +39,7 @@ class Attempt:
         self.reserved_at = reserved_at  # the time in its `step_started`
         self.key = (call.op, call.starts + (not call.running))
         self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
+        self._tried_since = call.tried_since or reserved_at
         self._task: asyncio.Task[None] | None = None
         self._begun = False
         self._stop: Stop | None = None
@@ -63,6 +64,11 @@ class Attempt:
                 self._finish(self._ended().stopped(why, had_begun=False))
             elif self._begun:
                 self._task.cancel()
+
+    def give_up_on(self) -> None:
+        """It was stopped, and goes on regardless. Whatever it comes to is of no account."""
+        self.disown()
+        self._finish(self._ended().stopped(self._stop or Stop.SHUTDOWN, had_begun=True))
 
     def disown(self) -> None:
         """It counts for nothing now. If it is running it goes on, but may write nothing more."""
@@ -98,23 +104,23 @@ class Attempt:
                 for writer in scope.writers.values():
                     await writer.drain()
             result = step.signature.result.encode(value, f"{step.name}() result")
-        except KeyboardInterrupt:
-            raise
         except BaseException as error:
             return self._finish(self._outcome_of(error))
         self._finish(events.StepCompleted(0, runner.clock.now(), self.op, step.name, result))
 
     def _outcome_of(self, error: BaseException) -> Outcome:
-        if isinstance(error, asyncio.CancelledError) and self._task and self._task.cancelling():
-            self._stop = self._stop or Stop.SHUTDOWN  # the whole loop is being cancelled
+        if isinstance(error, asyncio.CancelledError) and self._runner.is_loop_ending:
+            self._stop = self._stop or Stop.SHUTDOWN
         if self._stop is None:
             return self._ended().raised(error)
         return self._ended().stopped(self._stop, had_begun=True)
 
     def _ended(self) -> Ended:
-        return Ended(self.step, self.op, self._used, self._runner.clock.now())
+        return Ended(self.step, self.op, self._used, self._tried_since, self._runner.clock.now())
 
     def _finish(self, outcome: Outcome) -> None:
+        if self.outcome is not None:
+            return
         self.outcome = outcome
         self._free_slot()
         self._runner.ended(self)

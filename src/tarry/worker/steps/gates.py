@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from tarry.model.clock import Alarm
@@ -37,6 +38,11 @@ class Gate:
             self.give_back(kept - wanted)
         return min(kept + free, wanted)
 
+    def take_if_free(self) -> bool:
+        is_free = self._free > 0
+        self._free -= is_free
+        return is_free
+
     def is_open_to(self, waiter: Waiter) -> bool:
         return waiter not in self._waiting
 
@@ -53,6 +59,49 @@ class Gate:
             places -= share
             waiter()
         return places
+
+
+@dataclass(frozen=True)
+class _ForAThread:
+    """Keeps a run's turn at the slots for its plain steps apart from that for its async ones."""
+
+    wake: Waiter
+
+    def __call__(self) -> None:
+        self.wake()
+
+
+class ThreadGate(Gate):
+    """A gate whose places are threads, each with a slot that goes with it."""
+
+    def __init__(self, slots: Gate, threads: int) -> None:
+        self._slots = slots
+        self._threads = Gate(threads)
+        self._overdrawn = 0
+
+    def take(self, waiter: Waiter, wanted: int) -> int:
+        threads = self._threads.take(waiter, wanted)
+        taken = self._slots.take(_ForAThread(waiter), threads)
+        if taken < threads:  # it now waits for a slot, and holds no thread meanwhile
+            self._threads.take(waiter, 0)
+            self._threads.give_back(threads - taken)
+        return taken
+
+    def is_open_to(self, waiter: Waiter) -> bool:
+        return self._threads.is_open_to(waiter) and self._slots.is_open_to(_ForAThread(waiter))
+
+    def give_back(self, places: int = 1) -> None:
+        self._slots.give_back(places)
+        self.lend(places)
+
+    def lend(self, threads: int = 1) -> None:
+        repaid = min(threads, self._overdrawn)
+        self._overdrawn -= repaid
+        self._threads.give_back(threads - repaid)
+
+    def take_back(self) -> None:
+        """At once, as the thread is already going on."""
+        self._overdrawn += not self._threads.take_if_free()
 
 
 class LimitedGate(Gate):
@@ -127,16 +176,18 @@ class LimitedGate(Gate):
 
 
 class Gates:
-    """A worker's gates: its slots, and one more for each step that has a limit."""
+    """A worker's gates: its slots, its threads, and one more for each step that has a limit."""
 
-    def __init__(self, store: Store, slots: int) -> None:
+    def __init__(self, store: Store, slots: int, threads: int) -> None:
         self._store = store
         self.slots = Gate(slots)
+        self.threads = ThreadGate(self.slots, threads)
         self._limited: dict[str, LimitedGate] = {}
 
     def of(self, step: StepSpec) -> Gate:
+        own = self.slots if step.is_async else self.threads
         if not step.is_limited:
-            return self.slots
+            return own
         if step.full_name not in self._limited:
-            self._limited[step.full_name] = LimitedGate(self._store, self.slots, step)
+            self._limited[step.full_name] = LimitedGate(self._store, own, step)
         return self._limited[step.full_name]

@@ -4,7 +4,7 @@ import enum
 from typing import NamedTuple
 
 from tarry.codec import failures
-from tarry.errors import FatalError, TarryError
+from tarry.errors import FatalError, RetriesExhaustedError, RetryableError, TarryError
 from tarry.model import events
 from tarry.runtime.specs import StepSpec
 
@@ -27,34 +27,54 @@ class Ended(NamedTuple):
     step: StepSpec
     op: int
     attempts_used: int
+    tried_since: int
     at: int
 
     def stopped(self, why: Stop, *, had_begun: bool) -> Outcome:
         if why is Stop.SHUTDOWN and (self.step.retries.max_retries != 0 or not had_begun):
             return self._retrying(None, self.at)
         error = StepInterruptedError(f"The step {self.step.name} {why.value}.")
-        if why is Stop.CRASH and self.step.retries.allows_another(self.attempts_used):
+        if why is Stop.CRASH and self._may_go_again:
             return self._retrying(error, self.at)
-        return self._given_up(error)
+        return self._given_up(error, FatalError if why is Stop.CANCELLED else RetriesExhaustedError)
 
     def raised(self, error: BaseException) -> Outcome:
-        if not self.step.retries.allows_another(self.attempts_used, error):
-            return self._given_up(error)
+        policy = self.step.retries
         try:
-            retry_at = self.step.retries.retry_at(self.attempts_used, error, self.at)
-        except Exception as mistake:  # in retry_after, or in the user's backoff function
-            return self._given_up(mistake)
+            if not policy.wants_another(error):
+                return self._ended_by(error, FatalError)
+            if not self._may_go_again:
+                return self._ended_by(error, RetriesExhaustedError)
+            retry_at = policy.retry_at(self.attempts_used, error, self.at)
+        except Exception as mistake:  # in retry_after, or in one of the user's functions
+            return self._given_up(mistake, FatalError)
+        if retry_at > (ends_at := policy.ends_at(self.tried_since)):
+            if isinstance(error, RetryableError) and error.retry_after is not None:
+                return self._ended_by(error, RetriesExhaustedError)
+            retry_at = ends_at
         return self._retrying(error, retry_at)
+
+    @property
+    def _may_go_again(self) -> bool:
+        return self.step.retries.allows_another(self.attempts_used, self.tried_since, self.at)
 
     def _retrying(self, error: BaseException | None, retry_at: int) -> Outcome:
         failure = None if error is None else failures.capture(error)
         return events.StepRetrying(0, self.at, self.op, self.step.name, failure, retry_at)
 
-    def _given_up(self, error: BaseException) -> Outcome:
+    def _ended_by(self, error: BaseException, kind: type[FatalError]) -> Outcome:
+        # The others would end the body's task, or cannot be put in a future.
+        is_ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        if self.step.retries.reraise and is_ordinary:
+            failure = failures.capture(error)
+            return events.StepFailed(0, self.at, self.op, self.step.name, failure, reraised=True)
+        return self._given_up(error, kind)
+
+    def _given_up(self, error: BaseException, kind: type[FatalError]) -> Outcome:
         if not isinstance(error, FatalError):
             attempts = f"{self.attempts_used} attempt{'s' if self.attempts_used != 1 else ''}"
             cause, last = error, failures.capture(error, depth=1)
-            error = FatalError(
+            error = kind(
                 f"The step {self.step.name} failed after {attempts}: "
                 f"{last.short_name}: {last.message}"
             )

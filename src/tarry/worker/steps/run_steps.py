@@ -58,7 +58,7 @@ class RunSteps:
 
     @property
     def need_a_slot(self) -> bool:
-        return self._gates.slots in self._ready
+        return self._gates.slots in self._ready or self._gates.threads in self._ready
 
     def next_retry(self) -> int | None:
         return self._delayed[0][0] if self._delayed else None
@@ -177,7 +177,7 @@ class RunSteps:
         reserved, self._reserved = self._reserved, []
         for attempt in reserved:
             call = output.open_steps[attempt.op]
-            if output.is_finished or (call.abandoned and call.step.cancellable):
+            if output.is_finished or call.abandoned:
                 attempt.stop(Stop.CANCELLED)
             elif self._runner.lease.is_draining:
                 attempt.stop(Stop.SHUTDOWN)

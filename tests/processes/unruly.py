@@ -1,0 +1,75 @@
+"""Steps that do things to their own task, thread and process. Run by `tarry worker`."""
+
+import asyncio
+import multiprocessing
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import tarry
+
+wf = tarry.Workflows(step_defaults={"max_retries": 2, "backoff": 0})
+
+
+@wf.step
+async def exits() -> None:
+    sys.exit(0)
+
+
+@wf.step(timeout=30)
+def exits_in_a_thread() -> None:
+    sys.exit(0)
+
+
+@wf.step
+async def interrupts() -> None:
+    raise KeyboardInterrupt
+
+
+@wf.step(timeout=30)
+def interrupts_in_a_thread() -> None:
+    raise KeyboardInterrupt
+
+
+@wf.step
+async def cancels_itself() -> None:
+    asyncio.current_task().cancel()
+    await asyncio.sleep(30)
+
+
+@wf.step
+def ends_its_children() -> list[int]:
+    children = [
+        multiprocessing.get_context("fork").Process(target=time.sleep, args=(30,)) for _ in range(5)
+    ]
+    for child in children:
+        child.start()
+        child.terminate()
+        child.join(20)
+    return [child.exitcode for child in children]
+
+
+@wf.step
+async def sticks_in_a_thread() -> None:
+    Path("began").touch()
+    await asyncio.to_thread(time.sleep, 600)
+
+
+@wf.step
+async def will_not_stop() -> None:
+    Path("began").touch()
+    while True:
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(600)
+
+
+@wf.step
+async def blocks_the_loop() -> None:
+    Path("began").touch()
+    time.sleep(600)
+
+
+@wf.workflow
+async def call(name: str):
+    return await wf.steps[name]()
