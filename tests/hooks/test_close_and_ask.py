@@ -194,3 +194,47 @@ async def test_asks_that_close_returns_can_be_answered_until_the_run_ends(wf, wo
         await until(lambda: all(ask.done() for ask in asks))
         assert asks[0].result() == "after the close"
         assert isinstance(asks[1].exception(), tarry.HookDisposedError)
+
+
+@dataclass
+class Picky(tarry.BaseHook):
+    text: str = ""
+
+    def __post_init__(self):
+        if self.text:
+            raise ValueError("No schema says this.")
+
+
+@pytest.mark.parametrize("when", ["carried over", "at close"])
+async def test_an_ask_is_told_of_a_payload_that_is_skipped_late(wf, worker, store, when):
+    @wf.workflow
+    async def goes_on(is_first: bool) -> None:
+        if is_first:
+            await Picky.wait("picky").get_conflict()
+            await tarry.continue_as_new(False)
+        await Picky.wait("go")
+        await Picky.wait("picky")
+
+    @wf.workflow
+    async def closes() -> None:
+        hook = Picky.wait("picky")
+        await Picky.wait("go")
+        await hook.close()
+        await Picky.wait("never")
+
+    async with worker() as one:
+        run = await (tarry.start(goes_on, True) if when == "carried over" else tarry.start(closes))
+        await tarry.get_hook_by_token("go", wait=20)
+        async with tarry.connect(store) as other:
+            if when == "carried over":
+                asking = asyncio.ensure_future(Note("bad").ask("picky", timeout=20))
+                await until_logged(run, "hook_received")
+                await Picky().resume("go")
+            else:
+                async with Tap(one).catch(carries(DisposeHook), "hold") as disposal:
+                    await Picky().resume("go")
+                    await disposal.reached.wait()
+                    asking = asyncio.ensure_future(Note("bad").ask("picky", timeout=20))
+                    await until(lambda: other.store.commits == 2)
+            with pytest.raises(tarry.TypeValidationError, match="skipped"):
+                await asking

@@ -79,8 +79,6 @@ async def rewinds(stage):
         for text in ("one", "two", "three", "end"):
             await stage.dawdle(0.5)
             await stage.insist(Note(text).post, stage.token, text)
-            while not stage.was_taken(run, text):  # or a hook that has had its one would drop it
-                await asyncio.sleep(0.2)
 
     await asyncio.gather(interrupt(), send())
     for _ in range(2):

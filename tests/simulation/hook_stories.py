@@ -134,6 +134,33 @@ async def sessions(stage):
         stage.expect(havers == [owner], "a posted payload is handled once", number, results)
 
 
+async def short_lived_hooks(stage):
+    """Posts that outnumber what each hook, and each run, takes."""
+    start = workflows.shift.bind(
+        stage.token, stage.random.randint(1, 3), stage.random.random() < 0.4
+    )
+    texts = [f"note {number}" for number in range(stage.random.randint(4, 9))]
+
+    def runs():
+        arguments = workflows.shift.signature.encode(start.args, {})
+        logs = stage.ledger.logs.items()
+        return [tarry.get_run(run_id) for (run_id, _), log in logs if log[0].arguments == arguments]
+
+    async def post(number):
+        await stage.insist(Note(texts[number]).post, stage.token, texts[number], start=start)
+
+    await stage.each(len(texts), post, within=stage.random.choice((0.01, 1)))
+    results = {}
+    while waiting := [run for run in runs() if run not in results]:
+        results |= {run: await stage.outcome(run) for run in waiting}
+    seen = [text for result in results.values() for text in result]
+    left = [Note(text) for text in texts if text not in seen]
+    stage.expect(len(seen) == len({*seen}), "a posted payload is handled once", results)
+    kept = sum(token == stage.token for token, _ in stage.ledger.held())
+    stage.expect(kept == len(left), "an untaken post goes back", results, kept)
+    stage.expect(not left or [] in results.values(), "a post that goes back starts a run", results)
+
+
 async def early_posts(stage):
     """Payloads that come before their hook, of which one may expire."""
     await stage.insist(Note("kept").post, stage.token, "kept")
@@ -212,6 +239,7 @@ STORIES = [
     contention,
     retention,
     sessions,
+    short_lived_hooks,
     early_posts,
     questions,
     webhooks,

@@ -52,10 +52,20 @@ def check_claims(ledger):
 
 
 def check_resumes(ledger):
-    received = defaultdict(list)
+    received, latest, went_back = defaultdict(list), {}, set()
     for entry in ledger.entries():
-        if isinstance(entry.event, events.HookReceived):
-            received[entry.event.token, entry.event.payload].append(entry)
+        if isinstance(event := entry.event, events.HookReceived):
+            latest[event.token, event.resume_id] = event
+            if not event.is_gone:
+                received[event.token, event.payload].append(entry)
+        elif isinstance(event, events.HookReturned):  # as if it had never come
+            for post in (latest[event.token, resume_id] for resume_id in event.resume_ids):
+                if post.is_gone:  # this record is a copy
+                    continue
+                key = event.token, post.payload
+                went_back.add(key)
+                is_once = {each.run_id for each in received.pop(key, ())} == {entry.run_id}
+                ledger.expect(is_once, "each accepted resume is logged once", entry)
     for key, entries in received.items():
         # continue_as_new, retry and rewind copy a payload into the run's next log.
         is_once = len({e.run_id for e in entries}) == 1 and len({e.log for e in entries}) == len(
@@ -67,8 +77,11 @@ def check_resumes(ledger):
     for key, (first, *_) in ledger.accepted.items():
         if first.send.keep is None or first.send.keep.micros > _HOUR:  # else it may expire
             due[first.send.token].append(key)
-            ledger.expect(key in received, "each accepted resume is logged once", first)
-        if key in received:
+            is_held = key in ledger.held()
+            ledger.expect(
+                (key in received) != is_held, "each accepted resume is logged once", first
+            )
+        if key in received and first.send.keep is None:
             hook_id = received[key][0].event.hook_id
             bound = {first.hook_id, first.send.hook_id} - {None}
             ledger.expect(
@@ -77,6 +90,8 @@ def check_resumes(ledger):
                 first,
             )
     for keys in due.values():
+        if went_back & {*keys}:  # it may then come after a later resume, for the next hook
+            keys = [key for key in keys if ledger.accepted[key][0].send.keep is not None]
         logged = [key for key in received if key in keys]
         expected = [key for key in keys if key in received]
         ledger.expect(logged == expected, "resumes are logged in order", logged, expected)
@@ -94,7 +109,7 @@ def check_timers(ledger):
                 ledger.expect(event.op not in passed_by, "timers and payloads keep order", event)
             elif isinstance(event, events.HookReceived):
                 for first in ledger.accepted.get((event.token, event.payload), [])[:1]:
-                    if first.hook_id is not None:
+                    if first.hook_id == event.hook_id:
                         ledger.expect(
                             first.at >= fired_upto, "timers and payloads keep order", event
                         )

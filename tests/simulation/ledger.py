@@ -197,6 +197,12 @@ class Ledger:
     def runs(self):
         return {row[0]: RunRow(*row) for row in self._query("SELECT * FROM tarry.runs")}
 
+    def held(self):
+        rows = self._query("SELECT event FROM tarry.held")
+        return {
+            (each.token, each.payload) for each in (events.decode_event(data) for (data,) in rows)
+        }
+
     def entries(self):
         return [entry for commit in self.commits for entry in commit.logged]
 

@@ -9,7 +9,6 @@ import tarry
 from tarry.codec.typed import codec_for
 from tarry.model.events import HookCreated
 from tests.simulation.cluster import Unanswered
-from tests.simulation.invariants import step_labels
 from tests.simulation.workflows import Note
 
 
@@ -128,11 +127,6 @@ class Stage:
         while not (created := self.ledger.events_of(run.run_id, HookCreated)):
             await asyncio.sleep(0.2)
         return created[0]
-
-    def was_taken(self, run, text):
-        """Whether the run's current log has a step for that text, or has ended."""
-        row = self.ledger.runs()[run.run_id]
-        return row.ended_at or text in step_labels(self.ledger.logs[row.id, row.log]).values()
 
     def children_of(self, run):
         return [row for row in self.ledger.runs().values() if row.parent == run.run_id]

@@ -218,6 +218,22 @@ async def session(token: str, most: int) -> list[str]:
 
 
 @app.workflow
+async def shift(token: str, hooks: int, holds_on: bool) -> list[str]:
+    """Takes one payload with each of a few hooks, and leaves the rest to whoever comes next."""
+    seen = []
+    for _ in range(hooks):
+        hook = Note.wait(token=token)
+        with suppress(TimeoutError, tarry.HookConflictError):
+            for _ in range(1 + 2 * holds_on):
+                seen.append((await asyncio.wait_for(hook, 0.5)).text)
+        if holds_on:
+            break
+        hook.dispose()
+        await tarry.sleep(0.02)
+    return seen
+
+
+@app.workflow
 async def answer(token: str, count: int, closes: bool) -> list[str]:
     hook, seen = Note.wait(token=token), []
 

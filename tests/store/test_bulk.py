@@ -101,6 +101,8 @@ async def test_a_hook_that_is_claimed_with_many_posts_held(store):
         await asyncio.gather(*(blob(n).post("t") for n in range(COUNT)))
         with holding_a_fraction():
             await result(run := await tarry.start(takes_one, "claims"))
+        run = await tarry.start(takes_one, "closes")  # they have all gone back
+        assert await result(run) == COUNT - 1
         await assert_all_are_logged(client, store, run)
 
 

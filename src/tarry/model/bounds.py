@@ -37,6 +37,7 @@ INBOX_PAGE_BYTES = 4 * _MIB
 INBOX_MESSAGES = 4096  # that an actor keeps in memory
 INBOX_BYTES = 16 * _MIB
 READ_AHEAD = 128  # payloads that a busy body is given before it asks for them
+CARRIED_PAYLOADS = 128  # of one hook, that continue_as_new copies; more wait on the token
 
 # A worker's memory.
 QUEUED_RUNS = 5000  # that wait only for a permit

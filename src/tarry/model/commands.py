@@ -1,12 +1,14 @@
 """What a body asks the store for, and what the store answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Protocol
 
 from msgspec import Struct
 
 from tarry.model.durations import Span
 from tarry.model.events import Ending, HookReceived, RunContinued, RunCreated, RunStatus
+
+ENTROPY_BYTES = 48
 
 
 class Call(Protocol):
@@ -73,6 +75,16 @@ class DisposeHook(Struct, gc=False):
     untaken: int
     # From close(): the body gets what is left, and may still answer these asks and later ones.
     open_asks: list[str] | None
+    posts: Sequence[HookReceived] = ()  # among the untaken
+    takes_the_rest: bool = False  # from close(): also what the token keeps
+
+
+class TakeMore(Struct, gc=False):
+    """The body waits on a hook whose token keeps further payloads."""
+
+    hook_id: str
+    token: str
+    count: int
 
 
 class Reply(Struct, gc=False):
@@ -81,6 +93,13 @@ class Reply(Struct, gc=False):
     token: str
     resume_id: str
     value: bytes
+
+
+class SkipAsk(Struct, gc=False):
+    """Its payload does not fit, which was not known when it was logged."""
+
+    token: str
+    resume_id: str
 
 
 class MakeCall(Struct):
@@ -93,7 +112,7 @@ class CancelChildren(Struct):
     reason: str | None
 
 
-Command = CreateHook | DisposeHook | Reply | MakeCall | CancelChildren
+Command = CreateHook | DisposeHook | TakeMore | Reply | SkipAsk | MakeCall | CancelChildren
 
 
 class Closing(Struct):
@@ -104,6 +123,8 @@ class Closing(Struct):
     hooks: list[tuple[str, str]] | None  # token and id of those that may be live, if known
     # Token and id of hooks that the body disposed, whose events could not be written.
     disposed: list[tuple[str, str]] = []
+    posts: Sequence[HookReceived] = ()  # that the live hooks have, and the body has not taken
+    took_from: Collection[str] = ()  # tokens
     # For continue_as_new: how the old log began, and the unread payloads of each hook to carry.
     # Those that a rewind has left with no hook are under "".
     created: RunCreated | None = None

@@ -208,6 +208,15 @@ class HookCarried(HookLifeEvent, tag="hook_carried"):
     """A live hook that continue_as_new brought over from the log before."""
 
     type: ClassVar[Literal["hook_carried"]]
+    has_more: bool = False
+
+
+class Post(Struct, array_like=True, gc=False):
+    """Of a payload that was posted, and so goes back to its token unless the body takes it."""
+
+    expires_at: int
+    starts: bool  # it was posted with start=
+    is_gone: bool = False  # in a log's copy: it went back, so the body cannot have it
 
 
 class HookReceived(HookLifeEvent, tag="hook_received"):
@@ -222,6 +231,12 @@ class HookReceived(HookLifeEvent, tag="hook_received"):
     accepted_at: int | None = None  # of one that the store logged, for retry() to put back
     # What the hook's class made of the payload, if that is not just what was sent.
     taken: bytes | None = None
+    post: Post | None = None
+    has_more: bool = False  # the token keeps further ones, until the body asks for them
+
+    @property
+    def is_gone(self) -> bool:
+        return self.post is not None and self.post.is_gone
 
     @property
     def skipped(self) -> bool:
@@ -233,6 +248,13 @@ class HookReplied(HookLifeEvent, tag="hook_replied"):
     op: int
     resume_id: str
     value: bytes
+
+
+class HookReturned(HookLifeEvent, tag="hook_returned"):
+    """Posted payloads that the body never took have gone back to the front of the token."""
+
+    type: ClassVar[Literal["hook_returned"]]
+    resume_ids: list[str]
 
 
 class HookDisposed(HookLifeEvent, tag="hook_disposed"):
@@ -272,6 +294,7 @@ AnyEvent = (
     | HookCarried
     | HookReceived
     | HookReplied
+    | HookReturned
     | HookDisposed
     | Unreadable
 )

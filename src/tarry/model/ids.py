@@ -15,6 +15,12 @@ def new_id(now: int) -> str:
     return _timestamp(now // 1000) + os.urandom(16).translate(_FIVE_BITS_AS_A_DIGIT).decode()
 
 
+def derived_id(time: int, secret: bytes, name: str) -> str:
+    """For a rule, which must arrive at the same id in each of its passes."""
+    digest = blake2b(name.encode(), key=secret, digest_size=16, person=b"id").digest()
+    return _timestamp(time // 1000) + digest.translate(_FIVE_BITS_AS_A_DIGIT).decode()
+
+
 @lru_cache(maxsize=1)
 def _timestamp(milliseconds: int) -> str:
     return base32.encode_timestamp(milliseconds.to_bytes(6))

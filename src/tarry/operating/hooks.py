@@ -42,7 +42,7 @@ class HookView(Struct):
             to_datetime(row.retain_until) if has_hook and row.retain_until else None,
             has_hook and row.webhook is not None,
             display(row.metadata, brief=True) if has_hook else None,
-            row.held_end - row.held_first,
+            row.held_count,
         )
 
 
@@ -109,7 +109,7 @@ async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | No
         for each in hooks
         if each.run_id and each.hook_id
     ]
-    fitting = _HELD_BYTES * (row.held_end - row.held_first) // max(1, row.held_bytes)
+    fitting = _HELD_BYTES * row.held_count // max(1, row.held_bytes)
     held = await store.read("held_of_token", token=token, limit=max(1, min(limit, fitting)))
     return TokenView(
         HookView.of(row, store.clock.now()),

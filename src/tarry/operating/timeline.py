@@ -18,7 +18,7 @@ _SUBJECTS = ("token", "workflow", "run_id", "name")
 _VALUES = ("arguments", "result", "payload", "value", "answer")
 _TIMES = ("deadline", "retry_at")
 _IF_SET = (
-    *("attempt", "resume_id", "conflicting_run_id", "reason", "code", "attributes"),
+    *("attempt", "resume_id", "resume_ids", "conflicting_run_id", "reason", "code", "attributes"),
     *("to", "asks", "skipped", "terminated", "untaken"),
 )
 

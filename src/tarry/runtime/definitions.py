@@ -27,7 +27,7 @@ from tarry.codec import comparing
 from tarry.codec.signature import Signature
 from tarry.errors import UsageError
 from tarry.model import durations, ids, limits
-from tarry.model.commands import NewRun, StartKey
+from tarry.model.commands import ENTROPY_BYTES, NewRun, StartKey
 from tarry.model.durations import Duration, Span
 from tarry.model.events import RunCreated
 from tarry.runtime.current import StepInfo, StepScope, body_or_none, step_scope
@@ -151,7 +151,7 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             ids.new_id(now),
             self.name,
             arguments,
-            entropy=os.urandom(48),
+            entropy=os.urandom(ENTROPY_BYTES),
             key=key,
             delay=options.delay,
             timeout=options.timeout,

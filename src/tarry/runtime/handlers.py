@@ -41,6 +41,7 @@ _HANDLERS: dict[type, tuple[str | None, Callable[[Any, Any], object]]] = {
     events.HookCarried: ("hooks", Hooks.on_carried),
     events.HookReceived: ("hooks", Hooks.on_received),
     events.HookReplied: ("hooks", Hooks.on_replied),
+    events.HookReturned: ("hooks", Hooks.on_returned),
     events.HookDisposed: ("hooks", Hooks.move_on),
 }
 

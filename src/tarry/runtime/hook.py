@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from tarry.codec.payloads import PayloadCodec
 from tarry.errors import HookConflictError, HookDisposedError
-from tarry.model.commands import DisposeHook, Reply
+from tarry.model.commands import DisposeHook, Reply, TakeMore
 from tarry.model.events import HookCarried, HookConflict, HookCreated, HookDisposed, HookReceived
 from tarry.runtime import sites
 from tarry.runtime.divergence import Words
@@ -54,13 +54,24 @@ OVER = (CONFLICT, DISPOSED)
 class Tally:
     """What the hooks of one body report to it, together."""
 
-    __slots__ = ("asked_about", "buffered", "buffered_bytes", "strays")
+    __slots__ = (
+        "asked_about",
+        "buffered",
+        "buffered_bytes",
+        "strays",
+        "took_from",
+        "unread_posts",
+        "wanting_more",
+    )
 
     def __init__(self) -> None:
         self.buffered = 0  # payloads that are logged, and that the body may still take
         self.buffered_bytes = 0
         self.asked_about: set[str] = set()  # ids of hooks whose conflict, if any, is expected
         self.strays: Strays | None = None  # they count as buffered
+        self.unread_posts: dict[str, int] = {}  # how many are buffered, by the id of the hook
+        self.took_from: set[str] = set()  # tokens
+        self.wanting_more: set[str] = set()  # ids of hooks that have yet to ask the store for it
 
     def add_stray(self, event: HookReceived) -> None:
         assert self.strays is not None
@@ -81,6 +92,7 @@ class OpenReply:
 class HookRecord:
     __slots__ = (
         *("_buffered_bytes", "_closing", "_journal", "_open_asks", "_takers", "_tally"),
+        *("_batch", "has_more"),
         *("_watchers", "buffer", "codec", "conflicting_run_id", "disposed", "hook_id"),
         *("is_generated", "is_repeated", "rank", "recorded", "shape", "site", "token"),
     )
@@ -96,6 +108,8 @@ class HookRecord:
         self.conflicting_run_id: str | None = None
         self.buffer: deque[tuple[HookReceived, Any]] = deque()
         self._buffered_bytes = 0
+        self.has_more = False  # the token keeps further payloads, until the body wants them
+        self._batch = 1
         # From the body. A carried hook has no codec until the body waits on its token again.
         self.codec: PayloadCodec | None = None
         self.shape = ""
@@ -125,12 +139,13 @@ class HookRecord:
     def _disposal(self) -> DisposeHook:
         passes_on = self._is_catching_up and not self.buffer
         if not (self._closing or passes_on) or self._journal.finished:  # nobody takes the rest
-            return DisposeHook(self.hook_id, self.token, len(self.buffer), None)
+            posts = [event for event, _ in self.buffer if event.post] if self.buffer else ()
+            return DisposeHook(self.hook_id, self.token, len(self.buffer), None, posts)
         asks = [resume_id for _, resume_id in self._open_asks.values()]
         asks += [event.resume_id for event, _ in self.buffer if event.asks]
         if self._tally.strays is not None:
             asks += self._tally.strays.asks_for(self.token)
-        return DisposeHook(self.hook_id, self.token, 0, asks)
+        return DisposeHook(self.hook_id, self.token, 0, asks, takes_the_rest=self._closing)
 
     def move_to(self, recorded: Recorded, conflicting_run_id: str | None = None) -> None:
         self.recorded, self.conflicting_run_id = recorded, conflicting_run_id
@@ -146,7 +161,42 @@ class HookRecord:
             return self._tally.add_stray(replace(event, hook_id=""))
         self.buffer.append((event, payload))
         self._account(1, len(event.payload))
+        if event.post is not None:
+            self._count_posts(1)
         self._wake_one()
+
+    def _count_posts(self, change: int) -> None:
+        counts = self._tally.unread_posts
+        if (count := counts.pop(self.hook_id, 0) + change) > 0 and not self.disposed:
+            counts[self.hook_id] = count
+
+    def withdraw(self, resume_ids: set[str]) -> None:
+        """They have gone back to the token."""
+        for event, _ in self.buffer:
+            if event.resume_id in resume_ids:
+                self._account(-1, -len(event.payload))
+                self._count_posts(-1)
+        self.buffer = deque(each for each in self.buffer if each[0].resume_id not in resume_ids)
+
+    def note_more(self, has_more: bool) -> None:
+        """As of the latest payload. Each batch is twice the last, so few commits fetch all."""
+        self._stop_wanting_more()
+        self.has_more = has_more
+        if has_more:
+            self._batch *= 2
+            if self._takers and not self.buffer:  # that payload was skipped
+                self._want_more()
+
+    def _want_more(self) -> None:
+        if not self.disposed:
+            self._tally.wanting_more.add(self.hook_id)
+            more = TakeMore(self.hook_id, self.token, self._batch)
+            self._journal.owe(f"more for {self.hook_id}", more)
+
+    def _stop_wanting_more(self) -> None:
+        if self.hook_id in self._tally.wanting_more:
+            self._tally.wanting_more.remove(self.hook_id)
+            self._journal.no_longer_owe(f"more for {self.hook_id}")
 
     def offer_stray(self) -> None:
         self._wake_one()
@@ -167,6 +217,7 @@ class HookRecord:
         carried = [event for event, _ in self.buffer]
         self._account(-len(carried), -self._buffered_bytes)
         self.buffer.clear()
+        self._tally.unread_posts.pop(self.hook_id, None)
         return carried
 
     def dispose(self, *, closing: bool = False) -> None:
@@ -177,6 +228,9 @@ class HookRecord:
             self._tally.strays.forget(self)
         self._account(-len(self.buffer), -self._buffered_bytes)
         self.disposed, self._closing = True, closing
+        if self.buffer or self.has_more:
+            self._count_posts(0)
+            self._stop_wanting_more()
         if self.recorded not in OVER:
             self._journal.owe(self.hook_id, self._disposal)
         self._wake_all(self._takers)
@@ -188,6 +242,8 @@ class HookRecord:
                 raise HookConflictError(self.token, self.conflicting_run_id)
             if self.disposed or self.recorded is DISPOSED:
                 raise HookDisposedError(self.token)
+            if self.has_more:
+                self._want_more()
             taker = self._journal.loop.new_future()
             self._takers.append(taker)
             try:
@@ -226,6 +282,9 @@ class HookRecord:
 
     def _hand_over(self) -> Any:
         event, payload = self.buffer.popleft()
+        self._tally.took_from.add(self.token)
+        if event.post is not None:
+            self._count_posts(-1)
         if event.asks:
             self._open_asks[id(payload)] = payload, event.resume_id
         return payload

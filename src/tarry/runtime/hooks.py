@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tarry.codec.payloads import PayloadCodec
 from tarry.errors import TarryError
 from tarry.model import events
-from tarry.model.commands import CreateHook
+from tarry.model.commands import CreateHook, SkipAsk
 from tarry.model.durations import Span
 from tarry.runtime.choosing import Chooser
 from tarry.runtime.divergence import Mismatch
@@ -106,13 +106,21 @@ class Hooks:
     def on_carried(self, event: events.HookCarried) -> None:
         hook = HookRecord(self._journal, self.tally, event.hook_id, event.token)
         self.live[event.hook_id] = self._carried[event.token] = hook
+        hook.note_more(event.has_more)
         self.move_on(event)
 
     def on_received(self, event: events.HookReceived) -> None:
         if event.hook_id:
-            return self._deliver(self.move_on(event), event, is_new=self._journal.is_new)
-        self._expect_strays()
-        self.tally.add_stray(event)
+            self._deliver(hook := self.move_on(event), event, is_new=self._journal.is_new)
+            if event.has_more or hook.has_more:
+                hook.note_more(event.has_more)
+        elif not event.is_gone:
+            self._expect_strays()
+            self.tally.add_stray(event)
+
+    def on_returned(self, event: events.HookReturned) -> None:
+        if (hook := self.live.get(event.hook_id)) is not None:
+            hook.withdraw({*event.resume_ids})
 
     def on_rewound(self, event: events.RunRewound) -> None:
         for hook_id in filter(self.live.__contains__, event.reopened):
@@ -159,7 +167,7 @@ class Hooks:
 
     def _deliver(self, hook: HookRecord, event: events.HookReceived, *, is_new: bool) -> None:
         """A new event also gets the verdict on whether its payload fits, which replay obeys."""
-        if event.fits is False:
+        if event.fits is False or (event.post is not None and event.post.is_gone):
             return
         payload: Any = None
         if hook.codec is not None and not self._journal.finished:
@@ -172,11 +180,17 @@ class Hooks:
                 if is_new:
                     event.fits = False
                 else:
-                    self._journal.warn("payload_skipped", hook_id=hook.hook_id)
+                    self._skip_late(hook, event)
                 return
             if is_new:
                 event.fits = True
         hook.deliver(event, payload)
+
+    def _skip_late(self, hook: HookRecord, event: events.HookReceived) -> None:
+        self._journal.warn("payload_skipped", hook_id=hook.hook_id)
+        if event.asks:
+            skip = SkipAsk(event.token, event.resume_id)
+            self._journal.owe(f"skip {event.token} {event.resume_id}", skip)
 
     def _payload_of(self, event: events.HookReceived, codec: PayloadCodec, is_new: bool) -> Any:
         if self._journal.format == 1:

@@ -56,6 +56,7 @@ class Output(Struct, gc=False):
     next_deadline: int | None = None
     buffered: int = 0
     buffered_bytes: int = 0
+    unread_posts: dict[str, int] | None = None  # among those, by the id of the hook
     choices: Choices = NO_CHOICES
 
 
@@ -128,6 +129,7 @@ class Machine:
             self._merge(news, output)
         if journal.owed:
             output.commands = journal.take_owed()
+            tally.wanting_more.clear()
         if journal.finished:
             output.commands = [each for each in output.commands if type(each) is not MakeCall]
             output.closing = self._closing()
@@ -145,6 +147,7 @@ class Machine:
             output.misfits = body.hooks.take_misfits()
         if tally.buffered:
             output.buffered, output.buffered_bytes = tally.buffered, tally.buffered_bytes
+            output.unread_posts = tally.unread_posts.copy() or None
         output.choices = body.choices.made
 
     def _merge(self, news: News, output: Output) -> None:
@@ -171,8 +174,10 @@ class Machine:
                 outcome = next(outcomes, None)
                 output.outcomes_taken += 1
             # A timer fires only once it is certain that no message was accepted before it.
-            elif deadline is not None and deadline <= (
-                news.complete_at if message is None else message.accepted_at
+            elif (
+                deadline is not None
+                and not body.hooks.tally.wanting_more
+                and deadline <= (news.complete_at if message is None else message.accepted_at)
             ):
                 self._fire(deadline)
             else:
@@ -221,14 +226,19 @@ class Machine:
 
     def _closing(self) -> Closing:
         body = self._body
-        ending = body.ending
+        ending, tally = body.ending, body.hooks.tally
         assert ending is not None
         live = [hook for hook in body.hooks.live.values() if not hook.disposed]
         closing = Closing(
             ending,
             saw_cancel=body.journal.cancel is not None,
             hooks=[(hook.token, hook.hook_id) for hook in live],
+            took_from=tally.took_from,
         )
+        if tally.buffered:
+            untaken = [event for hook in live for event, _ in hook.buffer]
+            untaken += tally.strays.all() if tally.strays else ()
+            closing.posts = [event for event in untaken if event.post is not None]
         if isinstance(ending, events.RunContinued):
             closing.created = body.created
             closing.carry = {
@@ -236,6 +246,6 @@ class Machine:
                 for hook in live
                 if not hook.is_generated
             }
-            if body.hooks.tally.strays is not None:
-                closing.carry[""] = body.hooks.tally.strays.all()
+            if tally.strays is not None:
+                closing.carry[""] = tally.strays.all()
         return closing

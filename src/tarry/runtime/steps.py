@@ -116,9 +116,7 @@ class StepCalls:
         if call.op in self.open and not call.abandoned:
             journal, call.abandoned = self._journal, True
             self.changed[call.op] = call
-            journal.given_up[call.op] = events.StepAbandoned(
-                0, journal.now, call.op, call.step.name
-            )
+            journal.given_up[call.op] = events.StepAbandoned(0, 0, call.op, call.step.name)
 
     # From the log.
 

@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 from tarry.errors import ErrorCode
 from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo
+from tarry.model.durations import Span
 from tarry.model.events import CancelRequested, RunStatus
 from tarry.model.holds import Build, Pause, Stall, between
 
@@ -77,7 +78,41 @@ class StartKeyRow(Row):
     digest: bytes
 
 
-class TokenRow(Row):
+class RunTemplate(Struct, array_like=True):
+    workflow: str
+    arguments: bytes
+    delay: Span | None
+    timeout: Span | None
+    attributes: dict[str, str]
+
+
+class TokenExtras(Struct, omit_defaults=True):
+    """What only a token that is posted to, or far behind, has."""
+
+    gaps: int = 0  # places among its held payloads, left by those that have expired
+    returned_upto: int | None = None  # the held ones before this place have come back from a hook
+    start: RunTemplate | None = None  # of the latest post that had one
+    wants_a_run: bool = False  # such a post is among the held ones
+    has_backlog: bool = False  # the held ones include some that the live hook has accepted
+
+
+class _HasExtras:
+    """A row whose seldom needed fields share one column."""
+
+    __slots__ = ()
+    packed_extras: bytes | None
+
+    def set_extras(self: Any, **changes: Any) -> None:
+        extras = self.extras()
+        for name, value in changes.items():
+            setattr(extras, name, value)
+        self.packed_extras = msgpack.encode(extras)
+
+
+_read_token_extras = msgpack.Decoder(TokenExtras).decode
+
+
+class TokenRow(Row, _HasExtras):
     """A token, and the last hook that claimed it."""
 
     table, lock_rank = "tokens", 4
@@ -95,6 +130,19 @@ class TokenRow(Row):
     held_bytes: int = 0
     webhook: bytes | None = None
     metadata: bytes | None = None
+    packed_extras: bytes | None = None
+
+    def extras(self) -> TokenExtras:
+        packed = self.packed_extras
+        return TokenExtras() if packed is None else _read_token_extras(packed)
+
+    @property
+    def has_held(self) -> bool:
+        return self.held_first < self.held_end
+
+    @property
+    def held_count(self) -> int:
+        return self.held_end - self.held_first - self.extras().gaps
 
     def info(self) -> HookInfo:
         return HookInfo(
@@ -120,6 +168,9 @@ class Extras(Struct, omit_defaults=True):
     refused_by: list[str] = []  # workers whose code cannot go on with it
     stall: Stall | None = None  # from its first stall until it advances
     pause: Pause | None = None
+    unread_posts: dict[str, int] = {}  # logged and not taken, by the id of the hook
+    left_posts: list[str] = []  # tokens that it has freed, with held payloads that want a run
+    has_taken: bool = False  # a payload, in an earlier log
     holds_up_parent: bool = False  # which is paused until this run ends
     hangs: int = 0
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
@@ -131,7 +182,7 @@ class Extras(Struct, omit_defaults=True):
 _read_extras = msgpack.Decoder(Extras).decode
 
 
-class RunRow(Row):
+class RunRow(Row, _HasExtras):
     table, lock_rank = "runs", 5
 
     id: str
@@ -176,12 +227,6 @@ class RunRow(Row):
 
     def extras(self) -> Extras:
         return Extras() if self.packed_extras is None else _read_extras(self.packed_extras)
-
-    def set_extras(self, **changes: Any) -> None:
-        extras = self.extras()
-        for name, value in changes.items():
-            setattr(extras, name, value)
-        self.packed_extras = msgpack.encode(extras)
 
     def forget_stall(self) -> None:
         extras, self.offered_upto = self.extras(), None
@@ -232,7 +277,7 @@ class MailRow(Row):
 
 
 class HeldRow(Row):
-    """A posted payload that waits for a hook."""
+    """A posted payload that waits for a hook, or one of a live hook's backlog."""
 
     table, key_width = "held", 2
     holds_events = True

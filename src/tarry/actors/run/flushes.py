@@ -76,6 +76,7 @@ def next_flush(
         applied=output.applied,
         buffered=output.buffered,
         buffered_bytes=output.buffered_bytes,
+        unread_posts=output.unread_posts,
         # Every time, as the fence would not show that a store had lost them.
         choices=None if output.choices is NO_CHOICES else output.choices,
     )
@@ -95,10 +96,11 @@ def without_hook_events(flush: Flush) -> Flush:
     assert flush.closing is not None
     disposals = [each for each in flush.commands if type(each) is DisposeHook]
     disposed = [(each.token, each.hook_id) for each in disposals]
+    posts = [*(post for each in disposals for post in each.posts), *flush.closing.posts]
     return replace(
         flush,
         commands=[each for each in flush.commands if type(each) is CancelChildren],
-        closing=replace(flush.closing, disposed=disposed),
+        closing=replace(flush.closing, disposed=disposed, posts=posts),
         buffered=flush.buffered + sum(each.untaken for each in disposals),
     )
 

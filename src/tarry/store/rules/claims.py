@@ -1,10 +1,10 @@
 """Who holds a token. One live hook does at a time, and only that hook can free it."""
 
 from tarry.model.commands import CreateHook
-from tarry.model.events import HookConflict, HookCreated, HookReceived, decode_received, encode
-from tarry.model.ids import short_hash
-from tarry.store.rows import HeldRow, PastHookRow, ResumeRow, RunResumeRow, RunRow, TokenRow
-from tarry.store.rules import inbox
+from tarry.model.events import HookConflict, HookCreated
+from tarry.store.rows import PastHookRow, RunRow, TokenRow
+from tarry.store.rules import held
+from tarry.store.rules.calls import existing
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import TokenChanged
 
@@ -41,7 +41,7 @@ def pass_to(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
     row.live, row.reserved_for = 1, None
     tx.notify(TokenChanged(TokenChanged.key_for(row.token)))
     if row.held_first < row.held_end:
-        _deliver_held(tx, row, run)
+        held.deliver_to_new_hook(tx, row, run)
 
 
 def revive(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
@@ -64,42 +64,10 @@ def reserve(rows: list[TokenRow], run: RunRow) -> None:
 def free(tx: Tx, token: str, hook_id: str, *, retain: bool = False) -> None:
     row = tx.get(TokenRow, token)
     if row is not None and row.live and row.hook_id == hook_id:
+        if row.held_first < row.held_end and row.extras().has_backlog:
+            # To the inbox, which whoever closes a hook then logs.
+            held.deliver(tx, row, existing(tx, row.run_id or ""))
         row.live = 0
         if not retain:
             row.retain_until = None
             tx.notify(TokenChanged(TokenChanged.key_for(token)))
-
-
-def hold(tx: Tx, row: TokenRow, event: HookReceived, expires_at: int) -> None:
-    """Keeps a payload for the token's next hook."""
-    data = encode(event)
-    tx.add((row.token, row.held_end), HeldRow(row.token, row.held_end, tx.now, expires_at, data))
-    row.held_end += 1
-    row.held_bytes += tx.bulk.size_of(data)
-
-
-def _deliver_held(tx: Tx, row: TokenRow, run: RunRow) -> None:
-    waiting = tx.get_all(HeldRow, [(row.token, n) for n in range(row.held_first, row.held_end)])
-    for held in waiting:
-        event = decode_received(held.event)
-        if held.expires_at <= tx.now:
-            expire(tx, row, held, event)
-            continue
-        tx.delete(HeldRow, (row.token, held.seq))
-        event.hook_id = row.hook_id or ""
-        if resume := tx.get(ResumeRow, (row.token, event.resume_id)):
-            resume.run_id, resume.hook_id = run.id, event.hook_id
-        key = (run.id, event.resume_id)
-        if tx.get(RunResumeRow, key) is None:
-            tx.add(key, RunResumeRow(*key, row.token))
-        else:
-            run.set_extras(shares_resume_ids=True)
-        inbox.put(tx, run, event, held.accepted_at)
-    row.held_first, row.held_bytes = row.held_end, 0
-
-
-def expire(tx: Tx, row: TokenRow, held: HeldRow, event: HookReceived) -> None:
-    tx.delete(HeldRow, (row.token, held.seq))
-    tx.delete(ResumeRow, (row.token, event.resume_id))  # so that the sender may send it again
-    row.held_bytes -= tx.bulk.size_of(held.event)
-    tx.warnings.append(("posted_payload_expired", {"token_hash": short_hash(row.token)}))

@@ -10,9 +10,18 @@ from msgspec.structs import replace
 from tarry.codec import failures
 from tarry.errors import TarryError
 from tarry.model import events
-from tarry.model.commands import CancelChildren, Command, CreateHook, DisposeHook, MakeCall, Reply
+from tarry.model.commands import (
+    CancelChildren,
+    Command,
+    CreateHook,
+    DisposeHook,
+    MakeCall,
+    Reply,
+    SkipAsk,
+    TakeMore,
+)
 from tarry.store.rows import ResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, ending, inbox
+from tarry.store.rules import claims, ending, held, inbox, returning
 from tarry.store.rules.calls import Caller, CallRequest
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -21,11 +30,11 @@ from tarry.store.waking.notices import Replied
 
 def want_rows(rows: Loaded, commands: Sequence[Command]) -> None:
     for command in commands:
-        if type(command) is CreateHook or type(command) is DisposeHook:
+        if type(command) is CreateHook or type(command) is DisposeHook or type(command) is TakeMore:
             rows.want(TokenRow, command.token)
         elif type(command) is MakeCall:
             cast(CallRequest[Any], command.call).needs(rows)
-        elif type(command) is Reply:
+        elif type(command) is Reply or type(command) is SkipAsk:
             rows.want(ResumeRow, (command.token, command.resume_id))
 
 
@@ -36,10 +45,18 @@ def answer_ask(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
         tx.notify(Replied(Replied.key_for(token, resume_id), value))
 
 
+def skip_ask(tx: Tx, token: str, resume_id: str) -> None:
+    """No encoded value is empty, so this tells the asker that its payload was skipped."""
+    answer_ask(tx, token, resume_id, b"")
+
+
 class Decisions:
     """Decides a flush's commands one by one, in the order that the body issued them."""
 
-    def __init__(self, tx: Tx, run: RunRow, commands: Sequence[Command]) -> None:
+    def __init__(
+        self, tx: Tx, run: RunRow, commands: Sequence[Command], *, is_failing: bool
+    ) -> None:
+        self._is_failing = is_failing  # a retry will want the payloads
         self.events: list[events.AnyEvent] = []
         self.took_from_inbox = False
         self._tx, self._run = tx, run
@@ -59,15 +76,26 @@ class Decisions:
         elif type(command) is DisposeHook:
             if command.hook_id not in self._conflicted:
                 self._dispose(command)
+        elif type(command) is TakeMore:
+            self._deliver_held(command.token, command.hook_id, command.count)
         elif type(command) is Reply:
             self._reply(command)
+        elif type(command) is SkipAsk:
+            skip_ask(self._tx, command.token, command.resume_id)
         elif type(command) is MakeCall:
             self._call(command)
         elif type(command) is CancelChildren:
             ending.cancel_children(self._tx, self._run, command.reason)
 
+    def _deliver_held(self, token: str, hook_id: str, most: int | None) -> None:
+        row = self._tx.get(TokenRow, token)
+        if row is not None and row.live and row.hook_id == hook_id:
+            held.deliver(self._tx, row, self._run, most)
+
     def _dispose(self, dispose: DisposeHook) -> None:
         tx, run, token = self._tx, self._run, dispose.token
+        if dispose.takes_the_rest:
+            self._deliver_held(token, dispose.hook_id, None)
         claims.free(tx, token, dispose.hook_id)
         if self._searched_upto < run.mail_end:
             for event in inbox.take_payloads(
@@ -77,13 +105,19 @@ class Decisions:
                 self.took_from_inbox = True
             self._searched_upto = run.mail_end
         late = self._late.pop(dispose.hook_id, [])
-        untaken = dispose.untaken + len(late)
-        if dispose.open_asks is not None:
+        untaken, returned = dispose.untaken + len(late), []
+        if dispose.open_asks is None:
+            if (dispose.posts or late) and not self._is_failing:
+                returned = returning.give_back(tx, run, [*dispose.posts, *late])
+                untaken -= returning.count(returned)
+        else:
             untaken = 0
             asks = dispose.open_asks + [event.resume_id for event in late if event.asks]
             for resume in tx.get_all(ResumeRow, [(token, resume_id) for resume_id in asks]):
                 resume.outlives_hook = 1
-        self.events += [*late, events.HookDisposed(0, tx.now, dispose.hook_id, token, untaken)]
+        returning.note_freed(tx, run, token)
+        disposed = events.HookDisposed(0, tx.now, dispose.hook_id, token, untaken)
+        self.events += [*late, *returned, disposed]
 
     def _reply(self, reply: Reply) -> None:
         answer_ask(self._tx, reply.token, reply.resume_id, reply.value)

@@ -1,11 +1,13 @@
 """A run's end: writing it, asking for it, and waiting for it."""
 
+from collections.abc import Container, Sequence
+
 from msgspec.structs import replace
 
 from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.store.rows import RunRow, TokenRow, WatcherRow
-from tarry.store.rules import claims, inbox, log, pausing
+from tarry.store.rules import claims, inbox, log, pausing, returning
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -25,18 +27,26 @@ def end(
     *,
     after: list[events.AnyEvent],
     hooks: list[tuple[str, str]] | None,
+    posts: Sequence[events.HookReceived] = (),
+    took_from: Container[str] = (),
 ) -> None:
     """Logs `after`, then all that is still in the inbox, then the ending; and frees the tokens.
 
     `hooks` are the token and id of each hook that may be live. With None, they are looked up.
+    `posts` are those in the log that the body has not taken. A failed run keeps them for a retry.
     """
-    late = inbox.empty(tx, run)
     if hooks is None:
         hooks = [(row.token, row.hook_id or "") for row in tx.find(TokenRow, "run_id", run.id)]
     for token, hook_id in hooks:
         claims.free(tx, token, hook_id, retain=True)
-    ending = replace(ending, time=tx.now, untaken=run.buffered + len(late))
-    log.append(tx, run, [*after, *late, ending])
+    late, returned = inbox.empty(tx, run), []
+    if (posts or late) and type(ending) is not events.RunFailed:
+        returned = returning.give_back(tx, run, [*posts, *late])
+    for token, _ in hooks:
+        returning.note_freed(tx, run, token)
+    untaken = run.buffered + len(late) - (returning.count(returned) if returned else 0)
+    ending = replace(ending, time=tx.now, untaken=untaken)
+    log.append(tx, run, [*after, *late, *returned, ending])
     run.status, run.ended_at = _STATUS[type(ending)], tx.now
     run.error_code = ending.code if isinstance(ending, events.RunFailed) else None
     run.owner = run.wake_at = None
@@ -46,6 +56,8 @@ def end(
     if run.packed_extras is not None:
         run.forget_stall()
         _tell_others(tx, run, ending)
+        if type(ending) is events.RunCompleted:
+            returning.start_heirs(tx, run, took_from)
 
 
 def want_watchers(rows: Loaded, run: RunRow) -> None:
@@ -115,14 +127,17 @@ class Cancel(CallRequest[None]):
             raise EntityConflictError("A run cannot terminate itself. Return or raise instead.")
         if run.status == "cancelled":
             return
-        pausing.unpause(tx, run)
         if self.terminate or not run.has_begun:
+            posts = returning.unread_posts(tx, run)
+            run.set_extras(pause=None)
             if run.owner is not None:
                 tx.notify(RunAlert(run.owner, run.id))
             ending = events.cancelled(self.reason, terminated=self.terminate)
-            end(tx, run, ending, after=[], hooks=None)
+            end(tx, run, ending, after=[], hooks=None, posts=posts)
             cancel_children(tx, run, self.reason)
-        elif run.extras().cancel is None:
+            return
+        pausing.unpause(tx, run)
+        if run.extras().cancel is None:
             request = events.CancelRequested(0, tx.now, self.reason)
             run.set_extras(cancel=request)
             inbox.put(tx, run, request)

@@ -1,22 +1,19 @@
 """A run's flush: its facts, the store's decisions on its commands, and perhaps its ending."""
 
 from collections.abc import Sequence
-from hashlib import blake2b
-from operator import attrgetter
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from tarry.model import events
 from tarry.model.choices import Choices
-from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, MakeCall
+from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, MakeCall, TakeMore
 from tarry.model.events import AnyEvent
 from tarry.model.holds import Build
 from tarry.model.inbox import InboxPage, Message
 from tarry.store.custody import Fence, Stale
 from tarry.store.envelope import Sealer
 from tarry.store.rows import MailRow, RunRow, TokenRow
-from tarry.store.rules import claims, decisions, ending, inbox, log
+from tarry.store.rules import claims, continuing, decisions, ending, inbox, log, returning
 from tarry.store.rules.sending import Send
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
@@ -48,6 +45,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     applied: int | None = None
     buffered: int = 0
     buffered_bytes: int = 0
+    unread_posts: dict[str, int] | None = None
     choices: Choices | None = None
     build: Build | None = None  # that ran the body
     size: int = 0  # of its values
@@ -59,7 +57,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         for command in self.commands:
             if type(command) is CreateHook:
                 tokens[command.token] = True
-            elif type(command) is DisposeHook:
+            elif type(command) is DisposeHook or type(command) is TakeMore:
                 tokens.setdefault(command.token, False)
             elif type(command) is MakeCall and isinstance(command.call, Send):
                 tokens.setdefault(command.call.token, False)
@@ -97,7 +95,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         self._note_progress(tx, run)
         decided, wants_inbox = self.starts, self.wants_inbox
         if self.commands:
-            made = decisions.Decisions(tx, run, self.commands)
+            is_failing = self.closing is not None and type(self.closing.ending) is events.RunFailed
+            made = decisions.Decisions(tx, run, self.commands, is_failing=is_failing)
             decided, wants_inbox = made.events + decided, wants_inbox or made.took_from_inbox
         logged = [*self.facts, *decided]
         if self.build is not None:
@@ -118,12 +117,13 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         if self.applied is not None:
             run.status, run.applied = "running", self.applied
             run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
+            if self.unread_posts or (run.packed_extras is not None and run.extras().unread_posts):
+                run.set_extras(unread_posts=self.unread_posts or {})
         if self.choices is not None:
             run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
         for fact in self.facts if self.taken else ():
             if type(fact) is events.HookReceived and fact.asks and fact.skipped:
-                # No encoded value is empty, so this tells the asker that it was skipped.
-                decisions.answer_ask(tx, fact.token, fact.resume_id, b"")
+                decisions.skip_ask(tx, fact.token, fact.resume_id)
 
 
 def _note_build(run: RunRow, build: Build, *, has_advanced: bool) -> None:
@@ -139,43 +139,16 @@ def _note_build(run: RunRow, build: Build, *, has_advanced: bool) -> None:
 def _close(tx: Tx, run: RunRow, closing: Closing, logged: list[AnyEvent]) -> None:
     for token, hook_id in closing.disposed:
         claims.free(tx, token, hook_id)
+        returning.note_freed(tx, run, token)
     if isinstance(closing.ending, events.RunContinued):
-        _continue(tx, run, closing, closing.ending, logged)
+        continuing.go_on(tx, run, closing, closing.ending, logged)
     else:
-        ending.end(tx, run, closing.ending, after=logged, hooks=closing.hooks)
-
-
-def _continue(
-    tx: Tx, run: RunRow, closing: Closing, continued: events.RunContinued, logged: list[AnyEvent]
-) -> None:
-    """Ends one log and begins the next. The carried hooks' claims and inbox are not touched."""
-    carried: list[AnyEvent] = []
-    kept, payloads = set(), [*closing.carry.get("", ())]
-    for token, hook_id in closing.hooks or ():
-        row = tx.get(TokenRow, token)
-        if hook_id in closing.carry and row is not None and row.hook_id == hook_id:
-            kept.add(hook_id)
-            carried.append(events.HookCarried(0, tx.now, hook_id, token))
-            payloads += closing.carry[hook_id]
-        else:
-            claims.free(tx, token, hook_id, retain=True)
-    late = inbox.take_payloads(tx, run, lambda hook_id: hook_id not in kept)
-    carried += [replace(event, fits=None) for event in sorted(payloads, key=attrgetter("seq"))]
-    untaken = run.buffered - len(payloads) + len(late)
-    log.append(tx, run, [*logged, *late, replace(continued, time=tx.now, untaken=untaken)])
-    log.begin_another(run)
-    assert closing.created is not None
-    created = replace(
-        closing.created,
-        time=tx.now,
-        arguments=continued.arguments,
-        seed=blake2b(closing.created.seed, digest_size=16).digest(),
-        log=run.log,
-        format=events.FORMAT,
-        rewinds=(),
-    )
-    log.append(tx, run, [created])
-    log.append(tx, run, carried, copied=True)
-    run.alert = 1
-    if run.packed_extras is not None:
-        run.set_extras(patches=[], pins=[], hangs=0)
+        ending.end(
+            tx,
+            run,
+            closing.ending,
+            after=logged,
+            hooks=closing.hooks,
+            posts=closing.posts,
+            took_from=closing.took_from,
+        )

@@ -1,5 +1,7 @@
 """Putting the large values of a run's events into envelopes, and taking them out."""
 
+from contextlib import suppress
+
 from tarry.errors import RunNotFoundError
 from tarry.model.events import AnyEvent
 from tarry.store import envelope
@@ -63,3 +65,14 @@ def opened(tx: Tx, run_id: str, event: E) -> E:
     if len(rows) < len(set(digests)):
         raise RunNotFoundError(run_id)
     return envelope.opened(event, rows)
+
+
+def all_opened(tx: Tx, run_id: str, events: list[E]) -> list[E]:
+    """For those that leave the log. All are tried, so that one more pass has all their pieces."""
+    whole = []
+    for event in events:
+        with suppress(RunNotFoundError):
+            whole.append(opened(tx, run_id, event))
+    if len(whole) < len(events):
+        raise RunNotFoundError(run_id)
+    return whole

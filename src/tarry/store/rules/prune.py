@@ -62,7 +62,7 @@ def _delete(tx: Tx, run: RunRow) -> None:
     if extras.shares_resume_ids:
         _delete_resumes_by_token(tx, run)
     for row in tx.find(tables.TokenRow, "run_id", run.id):
-        if row.held_first < row.held_end or row.reserved_for is not None:
+        if row.has_held or row.reserved_for is not None:
             row.hook_id = row.run_id = row.metadata = row.webhook = row.retain_until = None
         else:
             tx.delete(tables.TokenRow, row.token)

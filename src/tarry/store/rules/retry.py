@@ -8,8 +8,8 @@ from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.model.clock import SECOND
 from tarry.model.events import AnyEvent
-from tarry.store.rows import ResumeRow, RunResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, inbox, log, ownership, reviving
+from tarry.store.rows import RunRow, TokenRow
+from tarry.store.rules import claims, held, inbox, log, ownership, pieces, returning, reviving
 from tarry.store.rules.calls import existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
@@ -36,7 +36,8 @@ def _plan(old: list[AnyEvent], cut_seq: int, cut_op: int, in_conflict: set[str])
     disposals: dict[str, events.HookDisposed] = {}  # most are on the way out, and are undone
     for event in later:
         if isinstance(event, events.HookReceived):
-            (orphans if event.hook_id in new_hooks else after).append(event)
+            if not event.is_gone:
+                (orphans if event.hook_id in new_hooks else after).append(event)
         elif isinstance(event, events.HookDisposed):
             disposals[event.token] = event
         elif isinstance(event, events.FormatChanged):
@@ -94,7 +95,7 @@ class Retry(Request[None]):
                 f"Run {run.id} is {run.status}; only a failed or stalled run is retried."
             )
         reviving.check_key(tx, run)
-        old, ending = log.whole(tx, run)[:-1], log.ending(tx, run)
+        old, ending = returning.marked(log.whole(tx, run)[:-1]), log.ending(tx, run)
         assert isinstance(ending, events.RunFailed)
         cut_seq, cut_op = ending.cut or (len(old), 0)
         plan = _plan(old, cut_seq, cut_op, self.in_conflict)
@@ -106,7 +107,7 @@ class Retry(Request[None]):
         live = reviving.live_hooks(plan.before + plan.after)
         tokens = reviving.free_tokens(tx, run, [*live, *(event.token for event in plan.orphans)])
         late = reviving.take_late_payloads(plan.after if ending.cut else plan.before, old)
-        late, orphans = (reviving.opened(tx, run, each) for each in (late, plan.orphans))
+        late, orphans = (pieces.all_opened(tx, run.id, each) for each in (late, plan.orphans))
         mark = events.RunRetried(0, tx.now, run.log + 1, plan.failed_steps, cut_op)
         reviving.begin_log(
             tx, run, plan.before, mark, plan.after, min(run.applied, len(plan.before))
@@ -124,7 +125,5 @@ class Retry(Request[None]):
 
 
 def _hold_again(tx: Tx, run: RunRow, row: TokenRow, event: events.HookReceived) -> None:
-    if resume := tx.get(ResumeRow, (event.token, event.resume_id)):
-        resume.run_id = resume.hook_id = None
-    tx.delete_known(RunResumeRow(run.id, event.resume_id, event.token))
-    claims.hold(tx, row, replace(event, fits=None, taken=None), tx.now + _HOLD_FOR)
+    held.release_id(tx, run, event)
+    held.add(tx, row, replace(event, fits=None, taken=None), tx.now + _HOLD_FOR)

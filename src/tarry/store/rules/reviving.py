@@ -1,12 +1,10 @@
 """What a retry and a rewind share: a run goes on, on a new log that is copied from its last."""
 
-from contextlib import suppress
-
-from tarry.errors import EntityConflictError, RunNotFoundError
+from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.model.events import AnyEvent
 from tarry.store.rows import RunRow, TokenRow
-from tarry.store.rules import claims, inbox, log, pieces, starting
+from tarry.store.rules import claims, inbox, log, starting
 from tarry.store.rules.attributes import Inspect, SetAttributes
 from tarry.store.rules.ending import AwaitRun
 from tarry.store.tx.view import Tx
@@ -52,17 +50,6 @@ def live_hooks(copied: list[AnyEvent]) -> dict[str, str]:
     return live
 
 
-def opened(tx: Tx, run: RunRow, payloads: list[events.HookReceived]) -> list[events.HookReceived]:
-    """Those that leave the log. All are tried, so that one more pass has all their pieces."""
-    whole = []
-    for payload in payloads:
-        with suppress(RunNotFoundError):
-            whole.append(pieces.opened(tx, run.id, payload))
-    if len(whole) < len(payloads):
-        raise RunNotFoundError(run.id)
-    return whole
-
-
 def free_tokens(tx: Tx, run: RunRow, tokens: list[str]) -> dict[str, TokenRow]:
     """The tokens' rows, if no other run holds any of them."""
     rows = {token: tx.get(TokenRow, token) or TokenRow(token) for token in tokens}
@@ -86,5 +73,5 @@ def begin_log(
     log.append(tx, run, after, copied=True)
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.forget_stall()
-    run.set_extras(hangs=0, pause=None)
+    run.set_extras(hangs=0, pause=None, unread_posts={})
     inbox.make_due(tx, run, tx.now)

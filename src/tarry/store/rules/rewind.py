@@ -10,6 +10,8 @@ from tarry.store.rules import (
     log,
     ownership,
     pausing,
+    pieces,
+    returning,
     reviving,
     rewind_plan,
     starting,
@@ -43,7 +45,7 @@ class Rewind(Request[None]):
         run = existing(tx, self.run_id)
         if run.log != self.log and self.repeated:  # by this very request
             return
-        old = log.whole(tx, run)[: None if run.ended_at is None else -1]
+        old = returning.marked(log.whole(tx, run)[: None if run.ended_at is None else -1])
         self._check_state(tx, run, old)
         if not old:  # not loaded yet
             return
@@ -118,7 +120,7 @@ class Rewind(Request[None]):
         """Leaves with no hook those whose hook is undone. Returns those for the inbox."""
         late = reviving.take_late_payloads(plan.after, old) if run.ended_at is not None else []
         plan.after.extend(event for event in late if event.hook_id not in kept)
-        late = reviving.opened(tx, run, [event for event in late if event.hook_id in kept])
+        late = pieces.all_opened(tx, run.id, [event for event in late if event.hook_id in kept])
         plan.after.extend(inbox.take_payloads(tx, run, lambda hook_id: hook_id not in kept))
         for event in plan.after:
             if isinstance(event, HookReceived) and event.hook_id not in kept:

@@ -37,7 +37,7 @@ def cut(old: list[AnyEvent], seq: int) -> Plan:
         elif place < seq:
             plan.before.append(event)
             under_way.add(op)
-        elif isinstance(event, HookReceived):
+        elif isinstance(event, HookReceived) and not event.is_gone:
             plan.after.append(replace(event, fits=None, taken=None))
         elif op is not None and op in under_way and not isinstance(event, events.GivenUp):
             plan.after.append(event)

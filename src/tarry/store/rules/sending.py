@@ -7,9 +7,17 @@ from msgspec.structs import replace
 
 from tarry.errors import HookNotFoundError, HookResumeConflictError, TarryError
 from tarry.model import limits
+from tarry.model.clock import END_OF_TIME
 from tarry.model.commands import HookInfo
 from tarry.model.durations import Span
-from tarry.model.events import AnyEvent, HookReceived, decode_event, decode_events, decode_received
+from tarry.model.events import (
+    AnyEvent,
+    HookReceived,
+    Post,
+    decode_event,
+    decode_events,
+    decode_received,
+)
 from tarry.store.rows import (
     HeldRow,
     LogRow,
@@ -18,10 +26,11 @@ from tarry.store.rows import (
     ResumeRow,
     RunResumeRow,
     RunRow,
+    RunTemplate,
     ShapeRow,
     TokenRow,
 )
-from tarry.store.rules import claims, inbox, pieces
+from tarry.store.rules import claims, held, inbox, pieces
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.rules.starting import Start
 from tarry.store.tx.loaded import Loaded
@@ -100,6 +109,13 @@ class Send(CallRequest[HookInfo | None]):
             elif hook is not None:
                 return hook
         if row is not None and row.live and self.hook_id in (None, row.hook_id):
+            # Those come first.
+            if row.held_first < row.held_end and (earlier or not row.extras().has_backlog):
+                if self.keep is not None:
+                    return self._hold(tx, row, self.keep, caller, is_held=earlier is not None)
+                held.deliver(tx, row, existing(tx, row.run_id or ""))
+                if earlier is not None and earlier.run_id is not None:
+                    return row.info()
             return self._deliver(tx, row, is_new=is_new)
         if self.keep is None or (row is not None and row.is_retained(tx.now)):
             raise self._no_hook(tx, row)
@@ -111,10 +127,9 @@ class Send(CallRequest[HookInfo | None]):
         # In a packed event, the two stand side by side.
         names = msgpack.encode(self.token) + msgpack.encode(self.resume_id)
         found: list[AnyEvent]
-        if earlier.run_id is None:
-            found = [decode_event(row.event) for row in tx.holding(HeldRow, self.token, names)]
-        else:
-            found = [decode_event(row.event) for row in tx.holding(MailRow, earlier.run_id, names)]
+        found = [decode_event(row.event) for row in tx.holding(HeldRow, self.token, names)]
+        if earlier.run_id is not None:
+            found += [decode_event(row.event) for row in tx.holding(MailRow, earlier.run_id, names)]
             for row in tx.holding(LogRow, earlier.run_id, names):
                 found += decode_events(row.events)
         return any(
@@ -131,17 +146,25 @@ class Send(CallRequest[HookInfo | None]):
         run, run_key = existing(tx, hook.run_id), (hook.run_id, self.resume_id)
         if not is_new and tx.get(RunResumeRow, run_key):
             raise HookResumeConflictError(self.resume_id, "another token of the same run")
-        if row.shape != self.shape and (shape := tx.get(ShapeRow, row.shape)):
-            self.check_fits(self.payload, shape.json_schema)
+        self._check_shape(tx, row)
         waiting = run.mail_end - run.mail_taken + 1
         waiting_bytes = run.mail_bytes + len(self.payload)
-        limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)
         limits.check_log_length(run.length + waiting)
+        if has_backlog := row.held_first < row.held_end:
+            waiting, waiting_bytes = waiting + row.held_count, waiting_bytes + row.held_bytes
+        limits.check_untaken(waiting + run.buffered, waiting_bytes + run.buffered_bytes)
         resume = ResumeRow(self.token, self.resume_id, self.digest, run.id, hook.hook_id)
         tx.add((self.token, self.resume_id), resume)
         tx.add(run_key, RunResumeRow(run.id, self.resume_id, self.token))
-        inbox.put(tx, run, self._event(tx, hook.hook_id))
+        if has_backlog:
+            held.add(tx, row, self._event(tx, row, hook.hook_id), END_OF_TIME)
+        else:
+            inbox.put(tx, run, self._event(tx, row, hook.hook_id))
         return hook
+
+    def _check_shape(self, tx: Tx, row: TokenRow) -> None:
+        if row.shape != self.shape and (shape := tx.get(ShapeRow, row.shape)):
+            self.check_fits(self.payload, shape.json_schema)
 
     def _no_hook(self, tx: Tx, row: TokenRow | None) -> HookNotFoundError:
         was_claimed = self.hook_id or (row is not None and row.hook_id)
@@ -155,13 +178,14 @@ class Send(CallRequest[HookInfo | None]):
         self, tx: Tx, row: TokenRow, keep: Span, caller: Caller | None, *, is_held: bool
     ) -> HookInfo | None:
         if not is_held:
-            count, size = row.held_end - row.held_first, row.held_bytes
-            limits.check_untaken(count + 1, size + len(self.payload))
-        owner = row.reserved_for or self._start_owner(tx, row, caller)
+            limits.check_untaken(row.held_count + 1, row.held_bytes + len(self.payload))
+            if row.live:
+                self._check_shape(tx, row)
+        owner = claims.holder(tx, row) or self._start_owner(tx, row, caller)
         # Also for a repeat: if another writer has made the row since, this reveals the race.
         tx.add(self.token, row)
         if not is_held:
-            claims.hold(tx, row, self._event(tx, ""), keep.deadline(tx.now))
+            held.add(tx, row, self._event(tx, row, ""), keep.deadline(tx.now))
             tx.add((self.token, self.resume_id), ResumeRow(self.token, self.resume_id, self.digest))
         return None if owner is None else HookInfo(self.token, "", owner, 0, None)
 
@@ -175,7 +199,14 @@ class Send(CallRequest[HookInfo | None]):
         claims.reserve([row], run)
         return run.id
 
-    def _event(self, tx: Tx, hook_id: str) -> HookReceived:
+    def _event(self, tx: Tx, row: TokenRow, hook_id: str) -> HookReceived:
+        if self.start is not None:  # in case the payload goes back
+            new = self.start.run
+            row.set_extras(
+                start=RunTemplate(
+                    new.workflow, new.arguments, new.delay, new.timeout, new.attributes
+                )
+            )
         made_at = min(self.made_at, tx.now)
         return HookReceived(
             0,
@@ -186,6 +217,7 @@ class Send(CallRequest[HookInfo | None]):
             self.payload,
             asks=self.asks,
             trace=self.trace,
+            post=self.keep and Post(self.keep.deadline(tx.now), self.start is not None),
         )
 
 
@@ -219,16 +251,16 @@ class ExpireHeld(Request[None]):
         if row is None:
             return
         gone = set()
-        for held in tx.get_all(HeldRow, [(row.token, seq) for seq in self.seqs]):
-            if held.expires_at <= tx.now:
-                claims.expire(tx, row, held, decode_received(held.event))
-                gone.add(held.seq)
-        while row.held_first in gone:
-            row.held_first += 1
-        if row.held_bytes == 0:
-            row.held_first = row.held_end
-            if row.hook_id is None and row.reserved_for is None:
-                tx.delete(TokenRow, row.token)
+        for each in tx.get_all(HeldRow, [(row.token, seq) for seq in self.seqs]):
+            if each.expires_at <= tx.now:
+                held.expire(tx, row, each, decode_received(each.event))
+                gone.add(each.seq)
+        first = row.held_first if row.held_bytes else row.held_end
+        while first in gone:
+            first += 1
+        held.move_front(row, first, gaps=first - row.held_first)
+        if not row.has_held and row.hook_id is None and row.reserved_for is None:
+            tx.delete(TokenRow, row.token)
 
 
 class SaveShape(Request[None]):

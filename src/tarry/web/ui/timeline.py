@@ -107,6 +107,9 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
             case events.HookReplied():
                 mark = Mark("completed", "replied", time)
                 lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
+            case events.HookReturned() if event.hook_id:
+                mark = Mark("backoff", f"{len(event.resume_ids):,} went back to the token", time)
+                lane(event.hook_id, "hook", event.token, "hook").marks.append(mark)
             case events.HookDisposed():
                 lane(event.hook_id, "hook", event.token, "hook").finish(time, outcome="disposed")
             case events.CallMade(name="run_awaited", failure=None):
