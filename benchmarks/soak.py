@@ -13,11 +13,13 @@ import logging
 import multiprocessing
 import os
 import random
+import signal
 import sys
 import tempfile
 import time
 import uuid
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import asyncpg
@@ -48,12 +50,13 @@ SCENARIO_SECONDS = 600
 ALLOWED_GROWTH = {"memory MiB": 5, "open files": 3, "connections": 1, "threads": 4, "WAL MiB": 32}
 
 
-def work(store, lease, commits, ready):
+def work(store, lease, commits, is_doomed, ready):
     async def serve():
         asyncio.get_running_loop().add_reader(
             multiprocessing.parent_process().sentinel, os._exit, 1
         )
-        async with tarry.Worker(soak_load.wf, store, lease=lease) as worker:
+        apps = [soak_load.wf, soak_load.poison] if is_doomed else soak_load.wf
+        async with tarry.Worker(apps, store, lease=lease) as worker:
             while worker.store.commits < commits:
                 await asyncio.sleep(0.01)
             ready.send(True)
@@ -73,35 +76,45 @@ class Soak:
         self.scenarios = itertools.cycle(soak_load.SCENARIOS)
         self.random = random.Random(0)
 
-    async def start_worker(self, lease, commits=0):
-        """Returns once the worker has made that many commits."""
+    async def start_worker(self, lease, commits=0, is_doomed=False):
+        """Returns once the worker has made that many commits. A doomed one also takes poison."""
         ours, theirs = FORKS.Pipe(duplex=False)
-        worker = FORKS.Process(target=work, args=(self.store, lease, commits, theirs), daemon=True)
+        arguments = self.store, lease, commits, is_doomed, theirs
+        worker = FORKS.Process(target=work, args=arguments, daemon=True)
         with ours:
             with theirs:
                 worker.start()
             self.workers.append(worker)
-            await asyncio.to_thread(ours.recv)
+            await asyncio.to_thread(ours.poll, None)
         return worker
 
     async def kill(self, worker):
-        if not worker.is_alive():
-            self.faults.append(f"a worker ended by itself, with code {worker.exitcode}")
+        """Whether it was still alive."""
         worker.kill()
         await asyncio.to_thread(worker.join)
+        if (code := worker.exitcode) == soak_load.POISONED:
+            self.counts["deaths by poison"] += 1
+        elif code != -signal.SIGKILL:
+            self.faults.append(f"a worker ended by itself, with code {code}")
         self.workers.remove(worker)
         worker.close()
+        return code == -signal.SIGKILL
 
     async def keep_killing(self, lease, lifetime, kills):
         """Each worker makes some commits, however slowly, then lives up to `lifetime` s more."""
         for _ in kills:
-            worker = await self.start_worker(lease, self.random.randrange(12))
-            await asyncio.sleep(self.random.uniform(0, lifetime))
-            await self.kill(worker)
+            was_killed = False
+            while not was_killed:
+                worker = await self.start_worker(lease, self.random.randrange(12), is_doomed=True)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self.random.uniform(0, lifetime)):
+                        while worker.is_alive():
+                            await asyncio.sleep(0.01)
+                was_killed = await self.kill(worker)
             self.counts["kills"] += 1
 
-    def begin_scenario(self):
-        task = asyncio.create_task(self._check(next(self.scenarios)))
+    def begin_scenario(self, scenario=None):
+        task = asyncio.create_task(self._check(scenario or next(self.scenarios)))
         self.under_way[task] = self.client.store.clock.now()
         task.add_done_callback(self.under_way.pop)
         return task
@@ -123,6 +136,11 @@ class Soak:
     async def load_flat_out(self):
         while True:
             await asyncio.shield(self.begin_scenario())
+
+    async def keep_poisoning(self, pause):
+        while True:
+            await self.begin_scenario(soak_load.poison_the_workers)
+            await asyncio.sleep(pause)
 
     async def keep_pruning(self):
         store = self.client.store
@@ -152,7 +170,7 @@ class Soak:
         samples, began = [], time.monotonic()
         async with asyncio.TaskGroup() as group:
             jobs = [self.keep_killing(10, 30, itertools.count()) for _ in range(2)]
-            jobs += [self.load_at_rate(rate), self.keep_pruning()]
+            jobs += [self.load_at_rate(rate), self.keep_pruning(), self.keep_poisoning(60)]
             tasks = [group.create_task(job) for job in jobs]
             for count in range(1, 21):
                 await asyncio.sleep(began + minutes * 3 * count - time.monotonic())
@@ -167,7 +185,7 @@ class Soak:
         to_go = iter(range(kills))
         async with asyncio.TaskGroup() as group:
             jobs = [self.keep_pruning(), *(self.load_flat_out() for _ in range(STORM_SCENARIOS))]
-            tasks = [group.create_task(job) for job in jobs]
+            tasks = [group.create_task(job) for job in (*jobs, self.keep_poisoning(0))]
             await asyncio.gather(*(self.keep_killing(1, 0.1, to_go) for _ in range(3)))
             for task in tasks:
                 task.cancel()

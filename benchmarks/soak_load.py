@@ -1,12 +1,16 @@
 """The mixed load of soak.py: workflows, and for each a scenario that drives it and checks it."""
 
 import asyncio
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import tarry
 
 wf = tarry.Workflows(namespace="soak")
+poison = tarry.Workflows(namespace="poison")
+POISONED = 13  # an exit code
 WAIT = 600
 
 
@@ -155,10 +159,94 @@ async def ask_then_cancel(token, folder):
     await tarry.get_hook_by_token(token, wait=WAIT)
     expect("answers", [await Note(number).ask(token) for number in (1, 2, 3)], [1, 3, 6])
     await run.cancel()
-    # A step that is cut off writes its chunk again.
-    expect("stream", {chunk async for chunk in run.readable()}, {"total 6"})
+    expect("stream", [chunk async for chunk in run.readable()], ["total 6"])
     expect("status", await run.status(), "cancelled")
     return {"payloads": 3}
 
 
-SCENARIOS = [approve_three_times, sign_in_a_row, post_in_order, raise_children, ask_then_cancel]
+@wf.step(max_retries=1, backoff=0)
+async def narrate(count: int) -> list[str]:
+    """Each attempt words its chunks anew, from its checkpoint on."""
+    info, out = tarry.get_step_metadata(), tarry.get_writable()
+    said = info.checkpoint or []
+    for place in range(len(said), count):
+        said.append(f"{place} by {info.attempt}")
+        await out.write(said[-1])
+        if place == 1:
+            tarry.heartbeat(said)
+        await asyncio.sleep(0.003)
+    if info.attempt == 1:
+        raise ConnectionError
+    return said
+
+
+@wf.workflow
+async def story() -> list[str]:
+    return await narrate(6)
+
+
+async def follow_a_stream(token, folder):
+    run, had, cursor, rewinds = await tarry.start(story), [], None, 0
+    while True:
+        reader = run.readable(cursor=cursor)
+        try:
+            had.append(await anext(reader))
+        except tarry.StreamRewoundError as rewound:
+            had, rewinds = had[: rewound.keep], rewinds + 1
+        except StopAsyncIteration:
+            break
+        cursor = reader.cursor
+    expect("chunks as they came", had, await run.return_value())
+    expect("chunks read later", [chunk async for chunk in run.readable()], had)
+    return {"rewinds": rewinds}
+
+
+@wf.workflow
+async def shift(token: str) -> list[int]:
+    """Takes one payload with each of three hooks, and leaves the rest to the next run."""
+    taken = []
+    for _ in range(3):
+        async with Note.wait(token) as hook:
+            taken.append((await hook).number)
+        await double(0)
+    return taken
+
+
+async def post_to_short_lived_hooks(token, folder):
+    await asyncio.gather(*(Note(n).post(token, resume_id=str(n)) for n in range(9)))
+    taken = []
+    for _ in range(3):
+        taken += await (await tarry.start(shift, token)).return_value()
+    expect("posts", taken, list(range(9)))
+    return {"payloads": 9}
+
+
+@poison.step(max_retries=None)
+async def exhaust_memory() -> None:
+    os._exit(POISONED)
+
+
+@poison.workflow
+async def poisoned() -> int:
+    beside = asyncio.create_task(double(21))
+    try:
+        await exhaust_memory()
+    except tarry.FatalError as verdict:
+        return await beside * ("exhaust_memory killed" in str(verdict))
+    return 0
+
+
+async def poison_the_workers(token, folder):
+    run = await tarry.start(poisoned)
+    try:
+        expect("poison", await run.return_value(), 42)
+    finally:
+        with suppress(tarry.EntityConflictError):  # the load may end first
+            await run.terminate()
+    return {"poison steps singled out": 1}
+
+
+SCENARIOS = [
+    *(approve_three_times, sign_in_a_row, post_in_order, raise_children, ask_then_cancel),
+    *(follow_a_stream, post_to_short_lived_hooks),
+]

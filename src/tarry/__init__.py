@@ -18,13 +18,12 @@ from tarry.client.runs import (
     start,
 )
 from tarry.client.sending import Hook, deliver, get_hook_by_token
+from tarry.client.stream_reading import StreamInfo, StreamReader, read_stream
 from tarry.client.streams import (
-    StreamInfo,
     WorkflowStreamHandle,
     WorkflowStreamWriter,
     WorkflowWritable,
     get_writable,
-    read_stream,
 )
 from tarry.client.webhook import Webhook, set_webhook_url, webhook
 from tarry.client.worker import Health, Worker
@@ -48,6 +47,7 @@ from tarry.errors import (
     RunNotFoundError,
     SerializationError,
     StoreError,
+    StreamRewoundError,
     TarryError,
     TypeValidationError,
     UsageError,
@@ -60,6 +60,7 @@ from tarry.runtime.api import (
     continue_as_new,
     get_step_metadata,
     get_workflow_metadata,
+    heartbeat,
     in_workflow,
     is_replaying,
     logger,
@@ -105,6 +106,8 @@ __all__ = [
     "StepInfo",
     "StoreError",
     "StreamInfo",
+    "StreamReader",
+    "StreamRewoundError",
     "SyncClient",
     "TarryError",
     "TypeValidationError",
@@ -130,6 +133,7 @@ __all__ = [
     "get_step_metadata",
     "get_workflow_metadata",
     "get_writable",
+    "heartbeat",
     "in_workflow",
     "is_replaying",
     "list_runs",

@@ -141,3 +141,17 @@ class HookResumeConflictError(TarryError):
     def __init__(self, resume_id: str, difference: str = "another payload") -> None:
         super().__init__(f"The resume id {resume_id!r} was already used with {difference}.")
         self.resume_id = resume_id
+
+
+class StreamRewoundError(TarryError):
+    """A step has withdrawn chunks that this reader had. Iterate it again to go on from `keep`."""
+
+    def __init__(self, keep: int) -> None:
+        super().__init__(keep)
+        self.keep = keep
+
+    def __str__(self) -> str:
+        return (
+            "A step that was retried has withdrawn chunks that this reader had. "
+            f"Keep the stream's first {self.keep:,}, and iterate the same reader again."
+        )

@@ -15,11 +15,12 @@ PUBLIC = """
     LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage
     RetriesExhaustedError RetryableError
     Run RunCancelledError RunInfo RunNotFoundError SerializationError Step StepInfo StoreError
-    StreamInfo SyncClient TarryError TypeValidationError UsageError Webhook WebhookRequest
+    StreamInfo StreamReader StreamRewoundError SyncClient TarryError
+    TypeValidationError UsageError Webhook WebhookRequest
     WebhookResponse Worker Workflow WorkflowInfo WorkflowRunFailedError WorkflowRunStatus
     WorkflowStreamHandle WorkflowStreamWriter
     WorkflowWritable Workflows connect connect_sync continue_as_new deliver get_hook_by_token
-    get_run get_step_metadata get_workflow_metadata get_writable in_workflow is_replaying
+    get_run get_step_metadata get_workflow_metadata get_writable heartbeat in_workflow is_replaying
     list_runs logger now patched random
     read_stream register_serializable remove_attributes serializable set_attributes
     set_webhook_url sleep start time_ns uuid4 webhook

@@ -70,7 +70,7 @@ async def test_a_step_on_a_replaced_worker_cannot_overwrite_attributes(wf, worke
         await latch.reached()
         stale.supervisor.lease.begin_draining(announce=False)  # so it does not take the run back
         async with worker() as fresh:
-            await fresh.store.call(Reap(stale.store.id, gone=True))
+            await fresh.store.call(Reap(stale.store.id))
             await until_logged(run, "hook_created")
             latch.open()
             await until(lambda: outcomes)

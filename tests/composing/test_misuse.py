@@ -57,13 +57,6 @@ def test_a_bad_step_option(wf, options, cause):
     assert wf.steps == {}
 
 
-def test_a_cancellable_step_that_is_not_async(wf):
-    with pytest.raises(ValueError, match="must be async to be cancellable"):
-
-        @wf.step(cancellable=True)
-        def blocking() -> None: ...
-
-
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

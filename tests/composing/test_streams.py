@@ -7,7 +7,7 @@ import pytest
 import tarry
 from tarry.store.rules.streams import WriteStream
 from tests.support.composing import Latch, Note, disturb, failure
-from tests.support.waiting import result, until
+from tests.support.waiting import result, until, until_logged
 
 
 @dataclass
@@ -136,7 +136,8 @@ async def test_a_step_that_fails_leaves_the_stream_open_and_its_retry_writes_aga
                 raise OSError
 
     async with worker():
-        assert await read((await run_of(write, then_waits=True)).readable()) == [1, 2]
+        await until_logged(run := await run_of(write, then_waits=True), "step_completed")
+        assert await read(run.readable(start_index=0)) == [2]
 
 
 async def test_a_step_that_is_cut_off_after_closing_its_stream_can_finish(wf, worker, run_of):

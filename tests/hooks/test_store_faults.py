@@ -179,7 +179,7 @@ async def test_stale_worker_neither_revives_a_hook_nor_frees_its_successor(
         run = await tarry.start(flow)
         await write.reached.wait()
         async with worker() as fresh:
-            await fresh.store.call(Reap(stale.store.id, gone=True))
+            await fresh.store.call(Reap(stale.store.id))
             await until_logged(run, "hook_created", 2)
             successor = run
             if successor_in == "another run":

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import time
 from dataclasses import dataclass
 
@@ -66,10 +65,19 @@ async def gated_once() -> int:
     return await gated()
 
 
-@wf.step(max_retries=2, backoff=0)
-async def deadly() -> None:
-    record_attempt("deadly")
-    signal.raise_signal(signal.SIGKILL)
+@wf.step
+def forks() -> int:
+    """Its child outlives the worker, with copies of all its descriptors."""
+    if os.fork() == 0:
+        while not (folder / "gate").exists() and folder.exists():
+            time.sleep(0.01)
+        os._exit(0)
+    return os.getpid()
+
+
+@wf.workflow
+async def forks_then_gated() -> list[int]:
+    return [await forks(), await gated()]
 
 
 @wf.workflow
@@ -85,11 +93,6 @@ async def quick_then_gated() -> list[int]:
 @wf.workflow
 async def at_most_once() -> int:
     return await gated_once()
-
-
-@wf.workflow
-async def kills_its_worker() -> None:
-    await deadly()
 
 
 @wf.workflow

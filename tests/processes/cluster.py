@@ -170,13 +170,16 @@ class Cluster:
     def client(self, function, *arguments, trap=None):
         return self.spawn(_be_client, self.store, trap, function, arguments)
 
-    async def worker(self, workflows="wf", trap=None, lease=LONG_LEASE, **settings):
-        child = self.spawn(_work, self.store, workflows, trap, settings | {"lease": lease})
+    def spawn_worker(self, workflows="wf", trap=None, lease=LONG_LEASE, **settings):
+        return self.spawn(_work, self.store, workflows, trap, settings | {"lease": lease})
+
+    async def worker(self, *arguments, **settings):
+        child = self.spawn_worker(*arguments, **settings)
         child.worker_id = await child.answer()
         return child
 
     async def victim(self, **settings):
-        """A worker that will be killed. Only on SQLite do the others see that without a lease."""
+        """A worker that will be killed. On PostgreSQL a short lease is quickest to show it."""
         lease = LONG_LEASE if is_sqlite(self.store) else SHORT_LEASE
         return await self.worker(lease=lease, **settings)
 

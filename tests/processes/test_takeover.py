@@ -29,18 +29,16 @@ async def test_killed_workers_step_runs_again_and_its_recorded_step_does_not(clu
     assert cut_off["step_id"] == repeated["step_id"]
 
 
-async def test_survivor_on_sqlite_takes_over_without_waiting_for_the_lease(
-    cluster_on, sqlite_store
-):
-    cluster = cluster_on(sqlite_store)
-    async with tarry.connect(sqlite_store):
-        first = await cluster.worker()
-        run = await tarry.start(app.quick_then_gated)
-        await app.until_recorded("gated")
-        survivor = await cluster.worker()
-        await first.kill()
-        app.open_gate()
-        assert await result(run) == [first.pid, survivor.pid]
+@pytest.mark.parametrize("workflow", [app.quick_then_gated, app.forks_then_gated])
+async def test_survivor_takes_over_without_waiting_for_the_lease(cluster, workflow):
+    first = await cluster.worker()
+    run = await tarry.start(workflow)
+    await app.until_recorded("gated")
+    survivor = await cluster.worker()
+    await first.kill()
+    await app.until_recorded("gated", 2)
+    app.open_gate()
+    assert await result(run) == [first.pid, survivor.pid]
 
 
 async def test_live_worker_keeps_its_run_when_another_joins(cluster):
@@ -68,17 +66,6 @@ async def test_step_without_retries_fails_rather_than_run_twice(cluster, how):
     with pytest.raises(tarry.WorkflowRunFailedError, match="cut off"):
         await result(run)
     assert len(app.recorded("gated")) == 1
-
-
-async def test_step_that_keeps_killing_its_worker_runs_out_of_attempts(cluster):
-    run = await tarry.start(app.kills_its_worker)
-    for _ in range(3):
-        assert await (await cluster.victim()).exit_code() == -signal.SIGKILL
-    last = await cluster.worker()
-    with pytest.raises(tarry.WorkflowRunFailedError, match="after 3 attempts"):
-        await result(run)
-    assert [entry["attempt"] for entry in app.recorded("deadly")] == [1, 2, 3]
-    assert last.is_alive
 
 
 async def test_sigterm_takes_no_new_work_and_lets_running_steps_finish(cluster):

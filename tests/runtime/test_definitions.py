@@ -41,7 +41,7 @@ async def generator():
         (lambda wf: wf.step(timeout=0)(anything), "above zero"),
         (lambda wf: wf.step(timeout="5 minuets")(anything), "minuets"),
         (lambda wf: wf.step(backoff=datetime.now(UTC))(anything), "length of time"),
-        (lambda wf: wf.step(cancellable=True)(blocking), "must be async"),
+        (lambda wf: wf.step(heartbeat_timeout=0)(blocking), "heartbeat_timeout .* above zero"),
         (lambda wf: [wf.step(anything), wf.step(anything)], "already a step named 'anything'"),
         (lambda wf: [wf.workflow(anything), wf.workflow(anything)], "already a workflow"),
         (lambda wf: tarry.Workflows(namespace="a/b"), "neither '/'"),

@@ -5,7 +5,7 @@ import sqlite3
 from functools import cache
 
 from tarry.errors import StoreError
-from tarry.model.clock import Clock
+from tarry.model.clock import SECOND, Clock
 from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.backend import NoRoomError, UnavailableError
@@ -31,8 +31,9 @@ def empty_database():
 
 
 class FaultyBackend:
-    name = "simulated"
+    name = location = "simulated"
     format = FORMAT
+    _is_usual = True
 
     def __init__(self, node):
         self._node = node
@@ -40,6 +41,11 @@ class FaultyBackend:
         self.clock = Clock()
         self.doorbell = LossyDoorbell(node)
         self._cached = sqlite_statements.RowCache()
+
+    def another(self):
+        spare = FaultyBackend(self._node)
+        spare._is_usual = False
+        return spare
 
     async def open(self, *, create):
         pass
@@ -49,7 +55,11 @@ class FaultyBackend:
 
     def transact(self, work, done):
         self._cluster.ledger.submitted(self._node, work.requests)
-        self._node.call_later(self._cluster.latency(), self._commit, work, done)
+        delay = self._cluster.latency()
+        if self._is_usual and self._node.is_worker and self._cluster.strikes("silent link"):
+            delay = 2 * self._node.client.supervisor.lease.seconds
+            self._node.delayed_until = self._node.timeline.now + delay * SECOND
+        self._node.call_later(delay, self._commit, work, done)
 
     def _commit(self, work, done):
         cluster, node = self._cluster, self._node
@@ -93,6 +103,8 @@ class FaultyBackend:
 
 class LossyDoorbell:
     poll_seconds = 1.0
+    presence = 0
+    _is_open = False
 
     def __init__(self, node):
         self._node = node
@@ -100,6 +112,7 @@ class LossyDoorbell:
 
     async def open(self, own_id, heard):
         self._node.id, self._node.heard = own_id, heard
+        self._is_open = True
 
     def send(self, notices):
         cluster, (text,) = self._cluster, to_messages(notices, 2**30)
@@ -109,9 +122,13 @@ class LossyDoorbell:
                     cluster.latency(), other.hear, from_lines(text.decode().splitlines())
                 )
 
+    async def absent(self, others):
+        return {*filter(self.is_gone, others)}
+
     def is_gone(self, other_id):
         cluster = self._cluster
         return cluster.sees_deaths and all(node.id != other_id for node in cluster.nodes)
 
     async def close(self):
-        self._node.heard = None
+        if self._is_open:
+            self._node.heard = None

@@ -19,8 +19,9 @@ _LINK_FAULTS = {
     "failed read": (0, 0.1),
     "lost doorbell": (0, 0.3, 1),
     "slow link": (0, 0.03),
+    "silent link": (0, 0, 0.01),
 }
-_PROCESS_FAULTS = ("crash", "pause", "shutdown", "outage")
+_PROCESS_FAULTS = ("crash", "pause", "shutdown", "outage", "clock_step")
 
 
 class Unanswered(Exception):
@@ -35,7 +36,7 @@ class Node(Process):
         self.cluster, self.name, self.is_worker = cluster, name, is_worker
         self.id = self.heard = None
         self.context = None  # set while it takes calls
-        self.troubled_at = self.cut_off_until = 0
+        self.troubled_at = self.cut_off_until = self.delayed_until = 0
         self.died_at = None
         self.calls = {}
         self.client = cluster.new_worker() if is_worker else tarry.connect()
@@ -99,6 +100,9 @@ class Node(Process):
         self.troubled_at = self.timeline.now + seconds * SECOND
         self.cluster.director.call_later(seconds, self.thaw)
 
+    def clock_step(self):
+        self.timeline.step_the_clock(round(1.5 * LEASE_SECONDS * SECOND))
+
     def outage(self):
         seconds = self.cluster.random.choice((0.1, 0.5, 1.5, 3)) * LEASE_SECONDS
         self.troubled_at = self.cut_off_until = self.timeline.now + seconds * SECOND
@@ -112,6 +116,7 @@ class Cluster:
         self.nodes = []
         self.last_writer = None
         self.is_over = self.is_calm = self.is_deployed = False
+        workflows.victims[:] = [timeline]
         self.mistake = None  # in the code that new workers get
         self.deploying = asyncio.Lock()
         self.sees_deaths = random.random() < 0.5  # as on SQLite; PostgreSQL waits for the lease
@@ -188,7 +193,7 @@ class Cluster:
 
     def _strike(self, node, fault):
         if not self.is_calm and not node.frozen:
-            self.ledger.fault(fault, node)
+            self.ledger.fault(fault, None if fault == "clock_step" else node)
             getattr(node, fault)()
 
     async def attempt(self, work):

@@ -1,6 +1,7 @@
 """One history: a seed picks the stories, the cluster and the faults, and all of it is checked."""
 
 import asyncio
+import math
 import traceback
 from contextlib import ExitStack
 from random import Random
@@ -29,6 +30,7 @@ STORIES = {
     for story in each.STORIES
 }
 _SECONDS_TO_FINISH = 45  # once the faults have stopped
+_SECONDS_FOR_POISON = 100  # more, as its deaths go on after that
 
 
 class _Logger:
@@ -109,7 +111,9 @@ def _play(cluster, stories, trouble_seconds):
         trouble.cancel()
 
     directing = cluster.director.create_task(direct())
-    timeline.run(directing.done, timeline.now + (trouble_seconds + _SECONDS_TO_FINISH) * SECOND)
+    seconds = trouble_seconds + _SECONDS_TO_FINISH + _SECONDS_FOR_POISON * stories.count("poison")
+    ends_at = timeline.now + seconds * SECOND
+    timeline.run(lambda: directing.done() or timeline.now - timeline.stepped > ends_at, math.inf)
     for process in timeline.processes:
         process.report_unseen_errors()
     ledger.expect(not untold, "all runs finish", "still waiting:", *untold)

@@ -130,7 +130,7 @@ def check_endings(ledger):
         ledger.expect(is_whole, "a log has no gap", run_id, number)
         if endings and isinstance(log[-1], events.RunFailed):
             failure = log[-1].failure
-            is_foreseen = log[0].workflow in ("contend", "breakable", "improvise")
+            is_foreseen = log[0].workflow in ("contend", "breakable", "improvise", "poisonous")
             ledger.expect(
                 is_foreseen, "no fault fails a run", run_id, failure.name, failure.message
             )
@@ -168,6 +168,8 @@ def _was_ended_by_its_body(log):
     match log[-1]:
         case events.RunCancelled(terminated=terminated):
             return not terminated and len(log) > 2
+        case events.RunFailed(failure=failure) if failure.message.startswith("The workflow pois"):
+            return False
     return isinstance(log[-1], events.RunEnded)
 
 
@@ -202,6 +204,16 @@ def check_steps(ledger):
     ledger.expect(not never_ran, "a recorded step has run", never_ran)
 
 
+def check_given_up(ledger):
+    for log in ledger.logs.values():
+        given_up = set()
+        for event in log:
+            if isinstance(event, events.StepAbandoned):
+                given_up.add(event.op)
+            elif isinstance(event, events.StepStarted):
+                ledger.expect(event.op not in given_up, "a step given up begins no attempt", event)
+
+
 def check_limits(ledger):
     def counts_at(execution, moment):
         """Nothing can stop the steps of a worker that was given up for dead."""
@@ -232,6 +244,7 @@ def check_all(ledger, known):
         check_timers,
         check_endings,
         check_steps,
+        check_given_up,
         check_limits,
     ):
         check(ledger)

@@ -141,6 +141,7 @@ class Ledger:
             elif (verb, table) == ("delete", WorkerRow):
                 for (worker,) in rows:
                     self.reaped[worker].append(now)
+                    self._check_reaped(node, worker)
         for _, run_id, log, event in logged:
             self.logs[run_id, log].append(event)
             self.note("   ", run_id, log, event)
@@ -151,6 +152,12 @@ class Ledger:
         if logged or moves_claims:
             live = self._query("SELECT token, hook_id FROM tarry.tokens WHERE live = 1")
             self.commits.append(Commit(logged, dict(live)))
+
+    def _check_reaped(self, reaper, worker):
+        for node in reaper.cluster.nodes:
+            if node.id == worker and node is not reaper:
+                calm_for = self._timeline.now - self._timeline.stepped - node.troubled_at
+                self.expect(calm_for < 4 * SECOND, "a live worker keeps its lease", node.name)
 
     def _check_holds(self, batch, logged):
         held = {
@@ -178,7 +185,9 @@ class Ledger:
 
     def began(self, node, run_id, label, step):
         now = self._timeline.now
-        was_delayed = now < node.troubled_at + 2 * SECOND
+        was_delayed = (
+            now < max(node.troubled_at, node.delayed_until) + 2 * SECOND + self._timeline.stepped
+        )
         self.executions.append(Execution(run_id, label, step, node, now, was_delayed))
         self.note(node.name, "begins", step, label, run_id)
         return self.executions[-1]

@@ -138,22 +138,47 @@ async def attributes(stage):
 
 
 async def streams(stage):
-    """A reader follows a stream, and goes on from where it was when its process dies."""
-    run, chunks = await stage.start(workflows.narrate, 3), []
+    """A reader follows steps that are retried, and comes back by its cursor when it dies."""
+    manners = stage.random.choices(("rewords", "repeats", "checkpoints"), k=2)
+    run, chunks, cursors = await stage.start(workflows.narrate, 6, manners), [], [None]
 
     async def follow():
-        async with aclosing(run.readable(start_index=len(chunks))) as readable:
-            async for chunk in readable:
-                chunks.append(chunk)
+        async with aclosing(run.readable(cursor=cursors[-1])) as reader:
+            while True:
+                try:
+                    async for chunk in reader:
+                        chunks.append(chunk)
+                        cursors.append(reader.cursor)
+                    return
+                except tarry.StreamRewoundError as rewound:
+                    is_due = rewound.keep < len(chunks) and manners != ["repeats"] * 2
+                    stage.expect(is_due, "only a change rewinds a reader", chunks, rewound.keep)
+                    del chunks[rewound.keep :]
+                    cursors.append(reader.cursor)
 
     await stage.insist(follow)
     recorded = await stage.outcome(run)
-    for serial in dict.fromkeys([*recorded, *(serial for serial, _ in chunks)]):
-        places = [place for writer, place in chunks if writer == serial]
-        count = 3 if serial in recorded else len(places)
-        stage.expect(places == [*range(count)], "chunks come once and in order", chunks, recorded)
-    last = [[recorded[1], place] for place in range(3)]
-    stage.expect(chunks[-3:] == last, "a stale attempt writes no chunk", chunks, recorded)
+    later = await stage.insist(lambda: run.readable().whole())
+    stage.expect(chunks == later, "all readers end with the same chunks", chunks, later)
+    by_step = [[chunk for chunk in later if chunk[0] == label] for label in "01"]
+    stage.expect(by_step == recorded, "a stream holds each step's chunks once", later, recorded)
+
+
+async def poison(stage):
+    """A step or a body kills each worker that runs it. No other run may fail for that."""
+    culprit = stage.random.choice(("deadly", "poisonous"))
+    run = await stage.start(workflows.poisonous, culprit, stage.random.choice((0, 0.2)))
+    ending = await stage.outcome(run)
+    stage.expect(f"{culprit} killed" in str(ending), "a culprit is failed by name", ending)
+
+
+async def unruly_steps(stage):
+    run = await stage.start(workflows.misbehave, stage.random.choice(("exits", "cancels itself")))
+    await stage.start(workflows.impatient, stage.random.choice((0.01, 0.05, 0.5)))
+    stage.expect(await stage.outcome(run) == "failed", "an unruly step fails", run)
+    retries = stage.ledger.events_of(run.run_id, events.StepRetrying)
+    own = [each for each in retries if each.failure and not each.cut_offs]
+    stage.expect(len(own) == 2, "only a step's own failures use up its retries", retries)
 
 
 async def cron(stage):
@@ -171,5 +196,5 @@ async def cron(stage):
 
 STORIES = [
     *(steps, starts, time_limit, children, cancelling),
-    *(retrying, attributes, streams, cron),
+    *(retrying, attributes, streams, poison, unruly_steps, cron),
 ]

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -17,6 +18,9 @@ from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import Round
 from tarry.store.store import Store
 from tarry.store.tx.view import Tx
+from tarry.worker.jobs.membership import Membership
+from tarry.worker.lease import Lease
+from tarry.worker.steps.dock import Dock
 from tests.simulation import workflows
 from tests.simulation.history import STORIES, simulate
 
@@ -37,7 +41,7 @@ def test_every_invariant_holds_through_faults(first):
     assert broken == {}
     assert told == set(STORIES)
     assert set(faults) == {
-        *("crash", "pause", "shutdown", "outage", "slow link"),
+        *("crash", "pause", "shutdown", "outage", "slow link", "silent link", "clock_step"),
         *("failed commit", "refused commit", "failed read", "lost answer", "lost doorbell"),
     }
 
@@ -132,6 +136,24 @@ def test_a_send_that_overtakes_another_is_caught(monkeypatch):
 def test_a_flush_that_goes_past_the_token_actors_is_caught(monkeypatch):
     monkeypatch.setattr(Flush, "tokens", lambda flush: {})
     first_to_break("a token's operations go through its actor", "contention")
+
+
+def test_a_worker_that_cannot_renew_on_another_connection_is_caught(monkeypatch):
+    monkeypatch.setattr(Lease, "stand_by", lambda lease: asyncio.sleep(0))
+    first_to_break("a live worker keeps its lease", "steps")
+
+
+def test_trusting_the_clock_alone_is_caught(monkeypatch):
+    def has_lapsed(membership, peer, is_absent):
+        return peer.lease_until <= membership._store.clock.now()
+
+    monkeypatch.setattr(Membership, "_is_dead", has_lapsed)
+    first_to_break("a live worker keeps its lease", "steps")
+
+
+def test_suspects_that_are_never_kept_apart_are_caught(monkeypatch):
+    monkeypatch.setattr(Dock, "_has_room_for", lambda dock, seat, now: True)
+    first_to_break("a culprit is failed by name", "poison")
 
 
 def test_every_bound_is_drawn_small_in_some_history():

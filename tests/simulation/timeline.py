@@ -31,15 +31,21 @@ class Timeline:
 
     def __init__(self):
         self.now = BEGINNING
+        self.stepped = 0  # how far the wall clock has jumped ahead of the loops' own
         self.on_error = None
         self.processes = []
         self.queue = []
         self._order = itertools.count()
-        self._current = None
+        self.current = None
 
     def add(self, when, handle):
         heapq.heappush(self.queue, (when, next(self._order), handle))
         return handle
+
+    def step_the_clock(self, by):
+        self.now, self.stepped = self.now + by, self.stepped + by
+        for entries in (self.queue, *(process.backlog for process in self.processes)):
+            entries[:] = [(when + by, *rest) for when, *rest in entries]
 
     def run(self, is_done, until):
         queue, clients = self.queue, connection._open
@@ -57,11 +63,11 @@ class Timeline:
                 self._call(process, handle)
         finally:
             asyncio._set_running_loop(None)
-            self._current, connection._open = None, clients
+            self.current, connection._open = None, clients
 
     def _call(self, process, handle):
-        if process is not self._current:
-            self._current, connection._open = process, process.clients
+        if process is not self.current:
+            self.current, connection._open = process, process.clients
             asyncio._set_running_loop(process)
         try:
             handle.context.run(handle.callback, *handle.args)
@@ -107,7 +113,7 @@ class Process(asyncio.AbstractEventLoop):
             heapq.heappush(self.timeline.queue, self.backlog.pop())
 
     def time(self):
-        return (self.timeline.now - BEGINNING) / SECOND + 1000
+        return (self.timeline.now - self.timeline.stepped - BEGINNING) / SECOND + 1000
 
     def call_soon(self, callback, *args, context=None):
         return self.timeline.add(self.timeline.now, Handle(self, callback, args, context))

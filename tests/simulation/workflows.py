@@ -12,6 +12,7 @@ CONCURRENCY = 2
 STARTS_A_SECOND = 3
 MISTAKES = ("inserted step", "renamed step", "typo", "required field", "removed workflow")
 
+victims = []  # the timeline, for code that kills the process that it runs in
 app = tarry.Workflows()
 scheduled = tarry.Workflows()
 first_release = tarry.Workflows()
@@ -71,14 +72,67 @@ async def label_run(label: str) -> None:
         await tarry.set_attributes(by_step=label)
 
 
-@app.step(max_retries=None)
-async def speak(label: str, count: int) -> int:
+@app.step(max_retries=None, backoff=0.05)
+async def speak(label: str, count: int, manner: str) -> list[list]:
+    """Each attempt words its chunks anew, unless it repeats, and the first may fail."""
     with _observed(label) as serial:
-        writable = tarry.get_writable()
-        for place in range(count):
-            await writable.write([serial, place])
-            await asyncio.sleep(0.05)
-    return serial
+        writable, info = tarry.get_writable(), tarry.get_step_metadata()
+        said = info.checkpoint or []
+        for place in range(len(said), count):
+            said.append([label, place, 0 if manner == "repeats" else serial])
+            await writable.write(said[-1])
+            tarry.heartbeat(said if manner == "checkpoints" else None)
+            await asyncio.sleep(0.15)
+            if (info.attempt, place) == (1, 2):
+                raise ConnectionError("The first attempt fails.")
+    return said
+
+
+@app.step(max_retries=2, backoff=0.05)
+async def unruly(label: str, how: str) -> None:
+    with _observed(label):
+        if how == "exits":
+            raise SystemExit
+        asyncio.current_task().cancel()
+        await asyncio.sleep(1)
+
+
+def _kill_this_process():
+    if (process := victims[0].current) is not None:  # there is none in the last replay
+        process.crash()
+
+
+_UNSEEN = {"kill": _kill_this_process}  # by the determinism check
+
+
+@app.step(max_retries=None)
+async def deadly(label: str, seconds: float) -> None:
+    await _work(label, seconds)
+    _kill_this_process()
+
+
+@app.workflow
+async def poisonous(culprit: str, seconds: float) -> None:
+    if culprit == "deadly":
+        await asyncio.gather(work("beside", 0.3), deadly("deadly", seconds))
+    elif seconds:
+        await work("before", seconds)
+    _UNSEEN["kill"]()
+
+
+@app.workflow
+async def misbehave(how: str) -> str:
+    try:
+        await unruly("unruly", how)
+    except tarry.RetriesExhaustedError:
+        return "failed"
+
+
+@app.workflow
+async def impatient(seconds: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(flaky("given up", 0.1), seconds)
+    await tarry.sleep(2)
 
 
 @app.workflow
@@ -165,7 +219,7 @@ async def saga(token: str, endless: bool) -> str:
         try:
             await tarry.start(nap, "bound", 3600 if endless else 0.2)
             await tarry.start(nap.with_options(detached=True), "detached", 0.8)
-            await work("charge", 0.3)
+            await asyncio.wait_for(work("charge", 0.3), 3600)
             return await interruptible("ship", 3600 if endless else 0.2)
         except asyncio.CancelledError:
             await work("refund")
@@ -198,8 +252,8 @@ async def labelled(label: str) -> None:
 
 
 @app.workflow
-async def narrate(count: int) -> list[int]:
-    return [await speak("first", count), await speak("second", count)]
+async def narrate(count: int, manners: list[str]) -> list[list[list]]:
+    return await asyncio.gather(*(speak(str(n), count, each) for n, each in enumerate(manners)))
 
 
 @app.workflow

@@ -65,8 +65,8 @@ def flush(run, *commands, facts=(), **options):
 
 
 def renewal(worker, lease=HOUR):
-    row = WorkerRow(worker, "host", 1, 0, 0, "0", 1, '["flow"]', "[]")
-    return Renew(row, lease)
+    row = WorkerRow(worker, "host", 1, 0, 0, "0", 1, '["flow"]', "[]", lease=lease)
+    return Renew(row)
 
 
 def take(worker, limit=100):

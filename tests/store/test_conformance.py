@@ -194,7 +194,7 @@ async def test_worker_that_is_not_a_member_takes_nothing(one):
 
 async def test_writes_under_an_old_epoch_change_nothing(one, other):
     stale = await owned_run(one, "a", token="t")
-    await together(other, Reap("a", gone=True), renewal("b"))
+    await together(other, Reap("a"), renewal("b"))
     (taken,) = await other.call(take("b"))
     before = await logged(one, stale.id)
 
@@ -209,12 +209,12 @@ async def test_writes_under_an_old_epoch_change_nothing(one, other):
     assert (await reading.token(one, "t")).live
 
 
-async def test_only_a_lapsed_lease_is_reaped_and_its_worker_learns_of_it(one, other):
+async def test_only_the_lease_that_was_seen_is_reaped_and_its_worker_learns_of_it(one, other):
     run = await owned_run(one, "a")
-    await other.call(Reap("a", gone=False))
+    renewed = await one.call(renewal("a", lease=-1))
+    await other.call(Reap("a", renewed.before))
     assert (await reading.run(one, run.id)).owner == "a"
-    assert (await one.call(renewal("a", lease=-1))).before is not None
-    await other.call(Reap("a", gone=False))
+    await other.call(Reap("a", renewed.until))
     assert (await reading.run(one, run.id)).owner is None
     assert (await one.call(renewal("a"))).before is None
 
@@ -235,7 +235,7 @@ async def test_permits_come_back_even_if_their_worker_died_before_its_next_renew
     assert (await one.call(ask("a"))).permits == 3
     await one.call(renewal("a"))  # one that was made earlier, and delayed
     assert (await other.call(ask("b"))).permits == 0
-    await other.call(Reap("a", gone=True))
+    await other.call(Reap("a"))
     assert (await other.call(ask("b"))).permits == 3
 
 

@@ -18,7 +18,7 @@ from tests.support.databases import TABLES, is_sqlite, path_of, query, run_scrip
 from tests.support.older import make_format_1
 from tests.support.waiting import until
 
-NEW_TABLES = ("stream_writes", "pieces", "counters")
+NEW_TABLES = ("stream_writes", "pieces", "counters", "withdrawals", "checkpoints")
 
 
 async def version(store):
@@ -62,7 +62,7 @@ async def old_worker_is_live(store):
     doorbell = FifoDoorbell(path_of(store))
     await doorbell.open(worker_id, lambda notice: None)
     yield
-    await doorbell.close()  # as by kill -9, so its lease is still there
+    doorbell._let_go()  # as by kill -9, so its lease is still there
 
 
 async def test_the_format_is_the_number_of_migrations():

@@ -159,11 +159,28 @@ async def test_process_that_does_not_read_its_doorbell_holds_nobody_up(one, othe
     for _ in range(20):  # with the loop never turning, far more than a pipe holds
         one.backend.doorbell.send([StreamWritten(f"{n:026}") for n in range(1000)])
     assert not one.backend.doorbell.is_gone(other.id)
-    await other.close()
+    other.backend.doorbell._let_go()  # as by kill -9
     assert one.backend.doorbell.is_gone(other.id)
+
+
+async def test_a_dead_process_is_known_to_later_ones_for_an_hour(one, other, open_store, store):
+    other.backend.doorbell._let_go()
+    await open_store(path_of(store))
+    assert (await open_store(path_of(store))).backend.doorbell.is_gone(other.id)
+    (grave,) = path_of(f"{store}-bells").glob(".*")
+    os.utime(grave, (0, 0))
+    await open_store(path_of(store))
+    assert not grave.exists()
 
 
 async def test_cleared_doorbell_folder_makes_no_live_process_look_dead(one, other, store):
     for pipe in path_of(f"{store}-bells").iterdir():
         pipe.unlink()
     assert not one.backend.doorbell.is_gone(other.id)
+    await one.backend.doorbell.absent({})  # it makes its pipe again
+    assert await one.backend.doorbell.absent({other.id: 0}) == set()
+    await other.backend.doorbell.absent({})
+    heard = []
+    one.switchboard.listen(StreamWritten, "run", heard.append)
+    await other.call(Apply(lambda tx: tx.notify(StreamWritten("run"))))
+    await until(lambda: heard)

@@ -83,9 +83,9 @@ async def has_ended(run):
     return await run.status() not in ("pending", "running")
 
 
-async def failure(run):
+async def failure(run, seconds=20):
     with pytest.raises(tarry.WorkflowRunFailedError) as caught:
-        await result(run)
+        await result(run, seconds)
     return caught.value
 
 

@@ -48,23 +48,23 @@ class Job:
         return run
 
 
-@pytest.mark.parametrize(("how", "attempts"), [("aborted", [1, 2, 3]), ("stopped", [1, 1, 1])])
-async def test_a_crash_costs_an_attempt_and_a_clean_shutdown_none(wf, worker, how, attempts):
-    job = Job(wf, worker, max_retries=2)
-    run = await job.cut_off(how, times=2)
+@pytest.mark.parametrize(("how", "attempts"), [("aborted", [1, 2, 3, 4, 5]), ("stopped", [1] * 5)])
+async def test_neither_a_crash_nor_a_clean_shutdown_costs_a_retry(wf, worker, how, attempts):
+    job = Job(wf, worker, max_retries=1)
+    run = await job.cut_off(how, times=4)
     async with worker():
         assert await result(run) == attempts[-1]
     assert [info.attempt for info in job.attempts] == attempts
     assert (len({info.step_id for info in job.attempts}), job.quick_calls) == (1, 1)
 
 
-@pytest.mark.parametrize(("how", "max_retries"), [("aborted", 1), ("aborted", 0), ("stopped", 0)])
-async def test_a_step_that_is_cut_off_with_no_retry_left_fails(wf, worker, how, max_retries):
-    job = Job(wf, worker, max_retries)
-    run = await job.cut_off(how, times=max_retries + 1)
+@pytest.mark.parametrize("how", ["aborted", "stopped"])
+async def test_a_step_without_retries_that_is_cut_off_fails(wf, worker, how):
+    job = Job(wf, worker, 0)
+    run = await job.cut_off(how, times=1)
     async with worker():
         assert "cut off" in str(await failure(run))
-    assert len(job.attempts) == max_retries + 1
+    assert len(job.attempts) == 1
 
 
 async def test_a_step_that_ends_within_the_grace_is_recorded_and_the_next_is_left(wf, worker):
@@ -165,7 +165,7 @@ async def test_a_step_does_not_begin_on_a_worker_that_lost_its_lease_and_has_joi
         slow.tokens.flush = submit
         slow.supervisor.workflows.clear()  # so that it does not take the run back
         async with tarry.Worker(wf, store) as other:
-            await other.store.call(Reap(slow.store.id, gone=True))
+            await other.store.call(Reap(slow.store.id))
             await result(run)
         await slow.supervisor.lease.renew()
         slow.store.soon(withheld[0])

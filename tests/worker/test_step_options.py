@@ -129,7 +129,7 @@ async def test_defaults_serve_the_steps_that_do_not_give_an_option():
     assert (await attempts_of(OSError(), app()))[0] == [0, 60, 120, 180]
     assert (await attempts_of(OSError(), app(), backoff="2m"))[0] == [0, 120, 180]
     assert (await attempts_of(OSError(), app(), max_retries=0))[0] == [0]
-    assert not app().step(print).cancellable
+    assert app().step(print).cancellable
 
 
 def bare_generator(info):

@@ -14,6 +14,7 @@ import anyio
 from anyio.from_thread import BlockingPortal
 
 from tarry.client.connection import Client, entered
+from tarry.client.stream_reading import StreamReader
 from tarry.errors import ContextError, NondeterminismError, StoreError, UsageError
 from tarry.runtime import sites
 from tarry.runtime.current import body_or_none, step_scope
@@ -71,7 +72,7 @@ class _ClientThread:
         async def run() -> tuple[Any, BaseException | None]:
             entered.set((self.client,))
             try:
-                value = await call if isinstance(call, Awaitable) else [each async for each in call]
+                value = await (call if isinstance(call, Awaitable) else _as_list(call))
             except asyncio.CancelledError:
                 raise
             except BaseException as error:
@@ -79,6 +80,12 @@ class _ClientThread:
             return value, None
 
         return self._portal.start_task_soon(run)
+
+
+async def _as_list(items: AsyncIterable[T]) -> list[T]:
+    return (
+        await items.whole() if isinstance(items, StreamReader) else [each async for each in items]
+    )
 
 
 class SyncClient:
@@ -124,6 +131,10 @@ class SyncClient:
                 f"The workflow uses a blocking client at {sites.caller()}, which every replay "
                 "would do again. Await the call itself, or make it in a step."
             )
+
+    def opened(self) -> Client:
+        with self._lock:
+            return self._thread().client
 
     def _thread(self) -> _ClientThread:
         if self._open and self._open.client._joined not in (None, Client.stand_in):

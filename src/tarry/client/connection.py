@@ -9,7 +9,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from tarry.actors.token import TokenActors
 from tarry.codec import wire
-from tarry.errors import ContextError, NondeterminismError
+from tarry.errors import ContextError, FatalError, NondeterminismError
 from tarry.runtime import sites
 from tarry.runtime.calls import IsSame
 from tarry.runtime.current import StepScope, body_or_none, step_scope
@@ -38,6 +38,9 @@ class Client:
 
     # A test environment's worker. While there is one, every client that opens joins it.
     stand_in: "Client | None" = None
+    # In a step's child process: what opens a client there, and why none may be opened just now.
+    on_demand: "Callable[[], Client] | None" = None
+    refusal: str | None = None
 
     def __init__(self, store: Location | None = None, *, create: bool = True) -> None:
         self._location = store
@@ -56,6 +59,8 @@ class Client:
     async def __aenter__(self) -> Self:
         if self in _open:
             raise ContextError("This client is already open.")
+        if Client.refusal is not None:
+            raise FatalError(Client.refusal)
         self._joined = Client.stand_in
         if self._joined is None:
             self.store = Store(self._backend())
@@ -124,6 +129,8 @@ def current() -> Client:
     for client in reversed(entered.get()):
         if client in _open:
             return client
+    if not _open and Client.on_demand is not None:
+        return Client.on_demand()
     if not _open:
         raise ContextError(
             "No tarry client is open. Use `async with tarry.connect(store):` or "

@@ -1,14 +1,15 @@
 """Starting runs, and the calls on one."""
 
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from msgspec import Raw
 
-from tarry.client import connection, reviving, streams
+from tarry.client import connection, reviving, stream_reading, streams
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.info import RunInfo
+from tarry.client.stream_reading import StreamInfo, StreamReader, read_stream
 from tarry.codec import comparing, wire
 from tarry.codec.custom import register_serializable
 from tarry.codec.typed import ANY, Codec, codec_for
@@ -112,22 +113,32 @@ class Run(Generic[T]):
         await on_client(_rewind, self.run_id, seq, force)
 
     def readable(
-        self, *, type: Any = None, namespace: str | None = None, start_index: int | None = None
-    ) -> AsyncGenerator[Any, None]:
+        self,
+        *,
+        type: Any = None,
+        namespace: str | None = None,
+        start_index: int | None = None,
+        cursor: str | None = None,
+    ) -> StreamReader[Any]:
         """What the run's steps write, until the stream is closed or the run ends."""
         name = streams.name_for(namespace)
-        return streams.read_stream(self.run_id, name, type=type, start_index=start_index)
+        return read_stream(self.run_id, name, type=type, start_index=start_index, cursor=cursor)
 
     def readable_bytes(
-        self, *, namespace: str | None = None, start_index: int | None = None
-    ) -> AsyncGenerator[bytes, None]:
-        return streams.only_bytes(self.readable(namespace=namespace, start_index=start_index))
+        self,
+        *,
+        namespace: str | None = None,
+        start_index: int | None = None,
+        cursor: str | None = None,
+    ) -> StreamReader[bytes]:
+        name = streams.name_for(namespace)
+        return StreamReader(self.run_id, name, stream_reading.only_bytes, start_index, cursor)
 
-    async def stream_info(self, *, namespace: str | None = None) -> streams.StreamInfo:
-        return await on_client(streams.info, self.run_id, streams.name_for(namespace))
+    async def stream_info(self, *, namespace: str | None = None) -> StreamInfo:
+        return await on_client(stream_reading.info, self.run_id, streams.name_for(namespace))
 
     async def list_streams(self) -> list[str]:
-        return await on_client(streams.names, self.run_id)
+        return await on_client(stream_reading.names, self.run_id)
 
 
 register_serializable(Run, class_id="tarry.Run", serialize=lambda run: run.run_id, deserialize=Run)

@@ -1,17 +1,16 @@
 """Exceptions as data. One comes back as its own class if that is imported, without running it."""
 
-import sys
 import traceback
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import chain, starmap
+from itertools import starmap
 from types import MemberDescriptorType
 from typing import Any
 
 from msgspec import convert, to_builtins
 
-from tarry.codec import annotations, custom, decoding, encoding
+from tarry.codec import annotations, custom, decoding, encoding, homes
 from tarry.codec.adapting import Adapter
 from tarry.codec.forms import form_of
 from tarry.codec.roster import Roster
@@ -46,8 +45,8 @@ def capture(error: BaseException, depth: int = 0) -> Failure:
         if not name.startswith("__") and (data := _storable(value, kind, classes)):
             failure.attributes[name] = data
     if classes:
-        homes = [[each.__module__, each.__qualname__] for each in classes]
-        failure.attributes[_CLASSES] = encoding.encode(homes)
+        places = [[each.__module__, each.__qualname__] for each in classes]
+        failure.attributes[_CLASSES] = encoding.encode(places)
     if depth < _CHAIN_DEPTH:
         if error.__cause__ is not None:
             failure.cause = capture(error.__cause__, depth + 1)
@@ -73,17 +72,6 @@ def _roster(kind: type, classes: Iterable[type]) -> Roster:
     """With the classes that the exception's own annotations name, which may be local ones."""
     named = [*filter(form_of, annotations.survey(kind).classes[1:]), *classes]
     return Roster(dict.fromkeys(named)) if named else encoding.NO_CLASSES
-
-
-def _class_at(module: str, name: str) -> type | None:
-    """Looks in the modules that are imported, as stored data never chooses an import."""
-    for home in chain([module], (each for each in [*sys.modules] if _has_moved(each, module))):
-        found: Any = sys.modules.get(home)
-        for step in name.split("."):
-            found = getattr(found, "__dict__", {}).get(step)
-        if isinstance(found, type) and form_of(found):
-            return found
-    return None
 
 
 def _read(data: bytes, roster: Roster) -> Any:
@@ -124,7 +112,9 @@ def _storable(value: Any, kind: type, classes: dict[type, None]) -> bytes | None
     try:
         data = (finder := encoding.Encoder(encoding.NO_CLASSES)).encode(value)
         if found := dict.fromkeys(map(type, finder.strangers)):
-            roster = _roster(kind, (c for c in found if _class_at(c.__module__, c.__qualname__)))
+            roster = _roster(
+                kind, (c for c in found if homes.class_at(c.__module__, c.__qualname__))
+            )
             if (
                 not (keeps_classes.get() and found.keys() <= roster.names.keys())
                 or Roster(found).has_secret
@@ -165,20 +155,10 @@ def _imported_class(failure: Failure) -> type[BaseException] | None:
         if kind.__qualname__ != failure.name:
             continue
         if kind.__module__ == failure.module or (
-            found is None and _has_moved(kind.__module__, failure.module)
+            found is None and homes.has_moved(kind.__module__, failure.module)
         ):
             found = kind
     return found
-
-
-def _has_moved(here: str, there: str) -> bool:
-    """Whether two module names may be one class's home."""
-    if here.startswith("tarry.") and there.startswith("tarry."):  # an earlier release's layout
-        return True
-    # A file is `__main__` when it is run, and has its own name under `tarry worker`.
-    return (
-        "__main__" in (here, there) and "." not in here + there and "builtins" not in (here, there)
-    )
 
 
 def _rebuild(failure: Failure) -> BaseException | None:
@@ -187,8 +167,8 @@ def _rebuild(failure: Failure) -> BaseException | None:
         return None
     try:
         attributes = dict(failure.attributes)
-        homes = decoding.decode(attributes.pop(_CLASSES)) if _CLASSES in attributes else []
-        roster = _roster(kind, filter(None, starmap(_class_at, homes)))
+        places = decoding.decode(attributes.pop(_CLASSES)) if _CLASSES in attributes else []
+        roster = _roster(kind, filter(None, starmap(homes.class_at, places)))
         if issubclass(kind, BaseExceptionGroup):
             members = [restore(member) for member in failure.members]
             args: tuple[Any, ...] = (failure.message, members)

@@ -23,6 +23,7 @@ class Spelling(NamedTuple):
 
     signature: Signature
     by_place: int
+    reading: int  # with `by_place`, what another process needs to read it too
 
     def same_call(self, recorded: bytes, current: bytes) -> bool:
         return self.signature.same_call(recorded, current)
@@ -71,16 +72,22 @@ class Wrapped:
         return exact + [each.with_parameters(_with_keywords(each.parameters)) for each in exact]
 
     def encode(self, args: Args, kwargs: Mapping[str, Any]) -> tuple[Spelling, bytes]:
-        for whole in self._wholes:
+        for number, whole in enumerate(self._wholes):
             if whole.binds(args, kwargs) and (data := self._if_plain(whole, args, kwargs)):
-                return Spelling(whole, len(args)), data
-        for reading in self._readings:
+                return Spelling(whole, len(args), number), data
+        for number, reading in enumerate(self._readings, len(self._wholes)):
             if reading.binds(args, kwargs):  # it only gives the arguments their names
-                if (key := (reading, len(args))) not in self._unchecked:
-                    self._unchecked[key] = self._with_unchecked(reading, len(args))
-                unchecked = self._unchecked[key]
-                return Spelling(unchecked, len(args)), unchecked.encode_veiled(args, kwargs)
+                spelling = self.spelling(len(args), number)
+                return spelling, spelling.signature.encode_veiled(args, kwargs)
         raise ArgumentError(f"{self._declared.name}(): an argument is given twice")
+
+    def spelling(self, by_place: int, number: int) -> Spelling:
+        if number < len(self._wholes):
+            return Spelling(self._wholes[number], by_place, number)
+        reading = self._readings[number - len(self._wholes)]
+        if (key := (reading, by_place)) not in self._unchecked:
+            self._unchecked[key] = self._with_unchecked(reading, by_place)
+        return Spelling(self._unchecked[key], by_place, number)
 
     def _if_plain(self, whole: Signature, args: Args, kwargs: Mapping[str, Any]) -> bytes | None:
         """None if the arguments would be others, were the decorator to add or keep the first."""

@@ -10,6 +10,7 @@ _MIB = 2**20
 BATCH_REQUESTS = 1000
 SMALL_BATCH_REQUESTS = 8
 BATCH_BYTES = 4 * _MIB
+LIGHT_BATCH_BYTES = 2**17  # a heavier one may take long to upload
 FLUSH_STEPS = 1000  # that one flush starts
 FLUSH_BYTES = 4 * _MIB  # of their arguments
 TAKE_RUNS = 256

@@ -8,6 +8,7 @@ from msgspec import DecodeError, Struct, msgpack
 
 from tarry.errors import ErrorCode
 from tarry.model.clock import to_datetime
+from tarry.model.deaths import CutOffs
 from tarry.model.failure import Failure
 
 RunStatus = Literal["pending", "running", "stalled", "paused", "completed", "failed", "cancelled"]
@@ -134,6 +135,7 @@ class StepRetrying(OperationEvent, tag="step_retrying"):
     name: str
     failure: Failure | None  # None after a clean shutdown, which costs no attempt
     retry_at: int
+    cut_offs: CutOffs | None = None  # if its worker died, which costs no retry
 
 
 class StepCompleted(OperationEvent, tag="step_completed"):

@@ -7,6 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from tarry import logs
+from tarry.codec import homes
 from tarry.errors import ContextError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
@@ -77,6 +78,18 @@ def get_step_metadata() -> StepInfo:
     if scope is None:
         raise ContextError("get_step_metadata() works only in a step.")
     return scope.info()
+
+
+def heartbeat(checkpoint: Any = None) -> None:
+    """Says that the step is alive, and perhaps how far it has come, for its next attempt.
+
+    Raises `asyncio.CancelledError` once the attempt is cancelled, timed out or disowned.
+    """
+    scope = None if body_or_none() else step_scope.get()
+    if scope is None:
+        raise ContextError("heartbeat() works only in a step.")
+    if scope.outlet is not None:  # a step that is called plainly has no worker
+        scope.outlet.beat(None if checkpoint is None else homes.encode(checkpoint, "checkpoint"))
 
 
 class _RunLogger:

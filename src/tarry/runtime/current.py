@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
+from tarry.codec import homes
 from tarry.errors import ContextError
 from tarry.model.clock import to_datetime
 from tarry.runtime.body import Body
@@ -30,6 +31,20 @@ class StepInfo:
     step_name: str
     attempt: int
     step_started_at: datetime  # of the first attempt
+    checkpoint: Any = field(default=None, repr=False, hash=False)  # of earlier attempts
+
+
+Stream = tuple[str, str]  # a run's id, and a name
+StreamVerb = Literal["write", "close", "drain"]
+
+
+class Outlet(Protocol):
+    """Takes what an attempt gives out while it runs, from any thread."""
+
+    def beat(self, checkpoint: bytes | None) -> None:
+        """Raises CancelledError once the attempt is of no more use."""
+
+    async def send(self, stream: Stream, verb: StreamVerb, chunk: bytes = b"") -> None: ...
 
 
 class StepScope(Struct):
@@ -44,14 +59,15 @@ class StepScope(Struct):
     run_started_at: int | None
     worker_id: str | None = None  # None in a plain call, outside any run
     trace: str | None = None
-    # Buffered writers, by what they write to. Each is emptied before the attempt is recorded.
-    writers: dict[Any, Any] = {}
+    checkpoint: bytes | None = None
+    outlet: Outlet | None = None
     # Of a step in a thread: entered while it is blocked in a call of tarry's.
     lend_thread: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def info(self) -> StepInfo:
         started_at = to_datetime(self.started_at)
-        return StepInfo(self.run_id, self.step_id, self.name, self.attempt, started_at)
+        checkpoint = self.checkpoint and homes.decode(self.checkpoint, "checkpoint")
+        return StepInfo(self.run_id, self.step_id, self.name, self.attempt, started_at, checkpoint)
 
 
 step_scope: ContextVar[StepScope | None] = ContextVar("tarry.step_scope", default=None)

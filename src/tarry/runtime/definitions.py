@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import Token
 from dataclasses import dataclass, field
 from functools import partial
-from types import MethodType
+from types import FrameType, MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -30,10 +30,11 @@ from tarry.model import durations, ids, limits
 from tarry.model.commands import ENTROPY_BYTES, NewRun, StartKey
 from tarry.model.durations import Duration, Span
 from tarry.model.events import RunCreated
+from tarry.runtime.addresses import Address
 from tarry.runtime.current import StepInfo, StepScope, body_or_none, step_scope
 from tarry.runtime.origins import Origin
 from tarry.runtime.retries import Backoff
-from tarry.runtime.specs import StepSpec, WorkflowSpec, is_async
+from tarry.runtime.specs import StepSpec, WorkflowSpec, is_method
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -236,7 +237,9 @@ class Workflows:
         reraise: bool = False,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
-        cancellable: bool = False,
+        heartbeat_timeout: Duration | None = None,
+        cancellable: bool | None = None,
+        process: bool = False,
         concurrency: int | None = None,
         rate: str | None = None,
     ) -> _StepDecorator: ...
@@ -270,7 +273,11 @@ class Workflows:
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
             self._claim_names(what, own, aliases)
             signature = Signature.of(function, own, scope)
-            given = self._defaults_for(function) | options if kind is Step else options
+            given = (
+                self._with_defaults(options, function, signature, frame)
+                if kind is Step
+                else options
+            )
             registry[own] = kind(function, own, self.namespace, signature, aliases=aliases, **given)
             self._origins[what, own] = origin
             if isinstance(earlier, Workflow):
@@ -279,8 +286,15 @@ class Workflows:
 
         return register
 
-    def _defaults_for(self, step: Any) -> dict[str, Any]:
-        return self._step_defaults | ({} if is_async(step) else {"cancellable": False})
+    def _with_defaults(
+        self, options: dict[str, Any], function: Any, signature: Signature, frame: FrameType
+    ) -> dict[str, Any]:
+        given = self._step_defaults | options
+        if given.get("process"):
+            given["address"] = address = Address.of(function, frame)
+            if address is None or is_method(function, signature, given["in_class_body"]):
+                given["process"] = options.get("process", False)  # a default applies where it can
+        return given
 
     def _claim_names(self, what: str, own: str, aliases: tuple[str, ...]) -> None:
         for name in (own, *aliases):
@@ -295,13 +309,14 @@ def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     if defaults:
         parameters = inspect.signature(StepSpec).parameters.values()
         known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-        known -= {"aliases", "around", "in_class_body"}
+        known -= {"aliases", "around", "in_class_body", "address"}
         for name in defaults.keys() - known:
             raise UsageError(f"step_defaults has no option {name!r}: {', '.join(sorted(known))}.")
 
         async def sample() -> None: ...
 
-        StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **defaults)
+        tried: dict[str, Any] = {**defaults, "process": False}
+        StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **tried)
     return dict(defaults)
 
 

@@ -8,15 +8,18 @@ from types import EllipsisType, MethodType
 from typing import Any, NamedTuple, Protocol
 
 from tarry.codec.signature import Args, Signature, layers
-from tarry.codec.wrapped import Wrapped
+from tarry.codec.wrapped import Spelling, Wrapped
 from tarry.errors import TarryError, UsageError
 from tarry.model import durations
 from tarry.model.durations import Duration
+from tarry.runtime.addresses import Address
 from tarry.runtime.cron import Schedule
 from tarry.runtime.lint import determinism
 from tarry.runtime.retries import Backoff, RetryPolicy
 
 _DEFAULT_RETRIES = 3
+# Where a child process finds a step, once it has imported its file.
+IN_PROCESSES: dict[tuple[str, str, str], "StepSpec"] = {}
 
 
 class CallForm(Protocol):
@@ -59,6 +62,18 @@ def needs_its_body(form: CallForm) -> bool:
     return isinstance(form.today if isinstance(form, _InFormat1) else form, _OnObject)
 
 
+def spelling_of(form: CallForm) -> tuple[int, int] | None:
+    today = form.today if isinstance(form, _InFormat1) else form
+    return (today.by_place, today.reading) if isinstance(today, Spelling) else None
+
+
+def _time_limit(option: str, step: str, given: Duration | None) -> float | None:
+    seconds = None if given is None else durations.length_in_seconds(option, given)
+    if seconds == 0:
+        raise UsageError(f"The {option} of the step {step} must be above zero.")
+    return seconds
+
+
 async def _any_coroutine(*args: Any, **kwargs: Any) -> None:
     """Lends its code to what should pass for an `async def`."""
 
@@ -94,6 +109,7 @@ class StepSpec:
         *,
         aliases: Sequence[str] = (),
         in_class_body: bool = False,
+        address: Address | None = None,
         around: Sequence[Callable[[Any], Any]] = (),
         max_retries: int | EllipsisType | None = ...,
         retry_for: Duration | None = None,
@@ -101,7 +117,9 @@ class StepSpec:
         reraise: bool = False,
         timeout: Duration | None = None,
         backoff: Backoff | None = None,
-        cancellable: bool = False,
+        heartbeat_timeout: Duration | None = None,
+        cancellable: bool | None = None,
+        process: bool = False,
         concurrency: int | None = None,
         rate: str | None = None,
     ) -> None:
@@ -112,24 +130,31 @@ class StepSpec:
         self.names = (name, *aliases)  # any of which a log may have
         self.full_name = _qualify(namespace, name)
         self.signature = signature
-        self.is_in_class = _is_method(function, signature, in_class_body)
+        self.is_in_class = is_method(function, signature, in_class_body)
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
         self._wrapped: dict[Signature, Wrapped] = {}
         self.around = around
         if max_retries is ...:
             max_retries = _DEFAULT_RETRIES if retry_for is None else None
         self.retries = RetryPolicy(max_retries, backoff, retry_for, retry_if, reraise)
-        self.timeout = None if timeout is None else durations.length_in_seconds("timeout", timeout)
-        self.cancellable = cancellable
+        self.timeout = _time_limit("timeout", name, timeout)
+        self.heartbeat_timeout = _time_limit("heartbeat_timeout", name, heartbeat_timeout)
+        self.address = address if process else None  # of one that runs in a child process
+        self.cancellable = process if cancellable is None else cancellable
+        # Whether an attempt is only a call on the worker's loop.
+        self.is_bare = self.is_async and not (around or timeout or heartbeat_timeout or process)
         self.concurrency = concurrency
         self.rate = None if rate is None else durations.parse_rate(rate)
         self.is_limited = concurrency is not None or rate is not None
         if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
             raise UsageError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
-        if self.timeout == 0:
-            raise UsageError(f"The timeout of the step {name} must be above zero.")
-        if cancellable and not self.is_async:
-            raise UsageError(f"The step {name} must be async to be cancellable; a thread is not.")
+        if process and (address is None or self.is_in_class):
+            raise UsageError(
+                f"The step {name} cannot have process=True, as a child process must import it. "
+                "Make it a function at the top of a file, and not a method or a closure."
+            )
+        if self.address is not None:
+            IN_PROCESSES[self.address.file, self.address.function, self.full_name] = self
         if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
             raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
 
@@ -158,9 +183,16 @@ class StepSpec:
     ) -> tuple[CallForm, bytes]:
         if not signature.is_wrapped:
             return signature, signature.encode(args, kwargs)
+        return self._wrapped_for(signature).encode(args, kwargs)
+
+    def _wrapped_for(self, signature: Signature) -> Wrapped:
         if signature not in self._wrapped:
             self._wrapped[signature] = Wrapped(signature)
-        return self._wrapped[signature].encode(args, kwargs)
+        return self._wrapped[signature]
+
+    def form_spelt(self, spelt: tuple[int, int] | None) -> CallForm:
+        """From what `spelling_of` gave in another process."""
+        return self._wrapped_for(self.signature).spelling(*spelt) if spelt else self.signature
 
     def encode_call_in_format_1(self, args: Args, kwargs: dict[str, Any]) -> tuple[CallForm, bytes]:
         older = self.signature.encode_as_format_1(args, kwargs)
@@ -173,7 +205,7 @@ class StepSpec:
         return form if older is None else _InFormat1(self.signature, older, form), arguments
 
 
-def _is_method(function: Any, signature: Signature, in_class_body: bool) -> bool:
+def is_method(function: Any, signature: Signature, in_class_body: bool) -> bool:
     """Whether Python would pass it the instance, and it was written to get that."""
     if isinstance(function, staticmethod | functools.partial | MethodType):
         return False

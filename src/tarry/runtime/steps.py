@@ -8,6 +8,7 @@ from tarry.codec import failures
 from tarry.codec.signature import describe_call
 from tarry.errors import FatalError, TarryError
 from tarry.model import events
+from tarry.model.deaths import NO_CUT_OFFS
 from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
@@ -20,7 +21,7 @@ class StepCall:
     __slots__ = (
         *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
         *("running", "site", "started_at", "starts", "step", "this_start_at", "form"),
-        "tried_since",
+        *("cut_offs", "tried_since"),
     )
 
     def __init__(
@@ -41,7 +42,8 @@ class StepCall:
         self.future = future
         self.site = site
         self.attempt = 0  # attempts used, the running one included
-        self.forgiven = 0  # of those, the ones from before a retry()
+        self.forgiven = 0  # of those, the ones from before a retry(), and those cut off
+        self.cut_offs = NO_CUT_OFFS
         self.starts = 0  # also counts those that a clean shutdown gave back
         self.started_at = 0  # of the first attempt
         self.tried_since = 0  # the same, or since a retry()
@@ -144,6 +146,9 @@ class StepCalls:
         call.retry_at = event.retry_at
         if event.failure is None:
             call.attempt -= 1
+        else:
+            call.forgiven += event.cut_offs is not None
+            call.cut_offs = event.cut_offs or NO_CUT_OFFS
         self.changed[call.op] = call
         if call.op not in self._journal.given_up:
             self._forget_if_over(call)
@@ -188,6 +193,7 @@ class StepCalls:
             call = self.changed[op] = self.open[op]
             self._stop_running(call)
             call.forgiven, call.retry_at, call.tried_since = call.attempt, 0, 0
+            call.cut_offs = NO_CUT_OFFS
 
     def on_cancel_requested(self) -> None:
         for call in self.open.values():

@@ -32,12 +32,13 @@ class LiveWorker(NamedTuple):
 
 class Backend(Protocol):
     name: str  # safe to show
+    location: str  # for another process to open it by
     clock: Clock
     doorbell: Doorbell
     format: int  # once it is open. An older one can be read and migrated, and not written
 
     def another(self) -> "Backend":
-        """The same database, for another thread's loop."""
+        """The same database, on connections of its own."""
 
     async def open(self, *, create: bool) -> None: ...
 

@@ -110,3 +110,9 @@ async def log(store: Store, run: RunRow, first: int = 0) -> AsyncIterator[list[A
         page = await log_page(store, run, first)
         first += len(page)
         yield page
+
+
+def next_chunk_count(count: int, values: list[bytes]) -> int:
+    """For a stream's next page, from the last, as the chunks' sizes are not known beforehand."""
+    fitting = bounds.STREAM_PAGE_BYTES // max(map(len, values), default=1)
+    return max(1, min(bounds.STREAM_PAGE_CHUNKS, 4 * count, fitting))

@@ -8,6 +8,7 @@ from msgspec import Struct, msgpack
 from tarry.errors import ErrorCode
 from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo
+from tarry.model.deaths import NO_DEATHS, Deaths
 from tarry.model.durations import Span
 from tarry.model.events import CancelRequested, RunStatus
 from tarry.model.holds import Build, Pause, Stall, between
@@ -21,7 +22,8 @@ class Row(Struct, gc=False):
     key_width: ClassVar[int] = 1
     # Rows are locked in this order. The rest belong to a run or a token, whose lock covers them.
     lock_rank: ClassVar[int] = UNLOCKED
-    holds_events: ClassVar[bool] = False  # in its last column, which may be large
+    holds_events: ClassVar[bool] = False  # in its last column
+    large_column: ClassVar[int] = -1  # the one that may be
 
     @classmethod
     def key_of(cls, values: Values) -> Any:
@@ -43,6 +45,8 @@ class WorkerRow(Row):
     draining: int = 0
     build: str = ""
     arrival: int = 0  # counts workers as they join; one that was away, or has changed, joins anew
+    lease: int = 0  # its length
+    presence: int = 0  # by which the doorbell can tell that it lives
 
     def workflow_names(self) -> list[str]:
         return json.loads(self.workflows)  # type: ignore[no-any-return]
@@ -173,6 +177,7 @@ class Extras(Struct, omit_defaults=True):
     has_taken: bool = False  # a payload, in an earlier log
     holds_up_parent: bool = False  # which is paused until this run ends
     hangs: int = 0
+    deaths: Deaths = NO_DEATHS
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
 
     def choices(self) -> Choices:
@@ -348,9 +353,22 @@ class StreamRow(Row):
 
     run_id: str
     name: str
-    length: int = 0
+    length: int = 0  # places used. That of a withdrawn chunk stays empty
     closed: int = 0
     last_step: str = ""  # the id of the step that wrote last
+    withdrawn: int = 0  # chunks
+    withdrawals: int = 0
+
+
+class WithdrawalRow(Row):
+    """A step has taken chunks back, which their readers must be told."""
+
+    table, key_width = "withdrawals", 3
+
+    run_id: str
+    name: str
+    number: int
+    first_seq: int
 
 
 class StreamWriteRow(Row):
@@ -364,10 +382,32 @@ class StreamWriteRow(Row):
 
 class ChunkRow(Row):
     table, key_width = "chunks", 3
+    large_column = -2
 
     run_id: str
     name: str
     seq: int
+    value: bytes
+    step_id: str  # format 1 recorded none
+
+
+class ChunkKeyRow(Row):
+    """A chunk without its value. It is only read."""
+
+    table, key_width = "chunks", 3
+
+    run_id: str
+    name: str
+    seq: int
+    step_id: str
+
+
+class CheckpointRow(Row):
+    table, key_width = "checkpoints", 2
+
+    run_id: str
+    step_id: str
+    marks: bytes  # how far the step had come in each stream
     value: bytes
 
 

@@ -5,8 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
+
+import anyio
 
 from tarry import logs, telemetry
 from tarry.errors import StoreError
@@ -165,11 +168,15 @@ class Store:
             self.soon(self._gather, len(self._queue))
             return
         batch: _Batch = [self._queue.popleft()]
-        size = 0
-        while self._queue and len(batch) < bounds.BATCH_REQUESTS:
-            if (size := size + batch[-1][0].size) >= bounds.BATCH_BYTES:
-                break
+        size = batch[0][0].size
+        while self._queue and len(batch) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
             batch.append(self._queue.popleft())
+            size += batch[-1][0].size
+        if size > bounds.LIGHT_BATCH_BYTES:
+            _, alike = next(groupby(batch, lambda each: each[0].locks_a_lease))
+            count = len([*alike])
+            self._queue.extendleft(reversed(batch[count:]))
+            del batch[count:]
         self._commit(batch)
 
     def _commit(self, batch: _Batch) -> None:
@@ -235,6 +242,17 @@ class Store:
     def _notify_others(self, notices: list[Notice]) -> None:
         if others := [each for each in notices if each.sent_fields and each.key != self.id]:
             self.backend.doorbell.send(others)
+
+
+async def call_apart(backend: Backend, request: Request[T]) -> T:
+    """On a connection of its own, for when the usual one, or its loop, is held up."""
+    store = Store(backend.another())
+    try:
+        await store.backend.open(create=False)
+        return await store.call(request)
+    finally:
+        with anyio.CancelScope(shield=True):
+            await store.close()
 
 
 def resolve(future: asyncio.Future[T], value: T) -> None:

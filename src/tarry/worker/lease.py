@@ -4,15 +4,17 @@ import json
 import math
 import os
 import socket
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Awaitable, Callable, Iterable
+from functools import cache, partial
+
+import anyio
 
 from tarry import logs
 from tarry.model.clock import SECOND
 from tarry.model.events import PROTOCOL_VERSION
 from tarry.store.rows import WorkerRow
-from tarry.store.rules.leases import Renew
-from tarry.store.store import Store
+from tarry.store.rules.leases import Renew, Renewed
+from tarry.store.store import Store, call_apart
 from tarry.store.waking.notices import StoreInDoubt
 from tarry.worker.trouble import StoreTrouble
 
@@ -49,6 +51,7 @@ class Lease:
         self.term = 0  # rises whenever the lease is renewed after it may have lapsed
         self._started_at = store.clock.now()
         self._renewed_at = -math.inf  # on the loop's clock, and from before the request was sent
+        self._asked_at: float | None = None  # while a renewal is unanswered
         self._stored_until: int | None = None
 
     def is_held_since(self, term: int) -> bool:
@@ -59,12 +62,33 @@ class Lease:
     def is_due(self) -> bool:
         return self._store.loop.time() >= self._renewed_at + self.renews_every
 
+    async def serve(self) -> None:
+        while True:
+            due_in = self._renewed_at + self.renews_every - self._store.loop.time()
+            await anyio.sleep(max(0, due_in))
+            await self.renew()
+
+    async def stand_by(self) -> None:
+        """Renews on another connection while the usual one is silent, or busy with an upload."""
+        while True:
+            asked_at = self._asked_at
+            await anyio.sleep(self.renews_every / 2)
+            if asked_at is not None and asked_at == self._asked_at and self.is_due:
+                await self._renew_by(partial(call_apart, self._store.backend))
+
     async def renew(self) -> None:
+        self._asked_at = self._asked_at or self._store.loop.time()
+        await self._renew_by(self._store.call)
+        self._asked_at = None
+
+    async def _renew_by(self, call: Callable[[Renew], Awaitable[Renewed]]) -> None:
         request, began, known = self._renewal(), self._store.loop.time(), self._stored_until
-        renewed = await self._store.call(request)
+        renewed = await call(request)
         if renewed.before is None or not self.is_held_since(self.term):
             self.term += 1
-        self._renewed_at, self._stored_until, self.arrival = began, renewed.until, renewed.arrival
+        if began > self._renewed_at:
+            self._renewed_at, self._stored_until = began, renewed.until
+            self.arrival = renewed.arrival
         if known is None:
             return
         if renewed.before is None:
@@ -93,5 +117,7 @@ class Lease:
             limits="[]",
             draining=int(self.is_draining),
             build=self.build,
+            lease=round(self.seconds * SECOND),
+            presence=self._store.backend.doorbell.presence,
         )
-        return Renew(row, round(self.seconds * SECOND))
+        return Renew(row)

@@ -33,6 +33,7 @@ from tarry.worker.progress import Progress
 from tarry.worker.residents import Residents
 from tarry.worker.settings import Settings
 from tarry.worker.steps.gates import Gates
+from tarry.worker.steps.processes import cores
 from tarry.worker.steps.run_steps import RunSteps
 from tarry.worker.steps.runner import Runner
 from tarry.worker.trouble import StoreTrouble
@@ -57,10 +58,11 @@ class Supervisor:
         self._watchdog = Watchdog(store, settings.lease)
         self.workflows = workflows
         self.lease = Lease(store, settings.lease, settings.build, workflows, self._trouble)
-        self.gates = Gates(store, settings.max_steps, settings.max_threads)
-        self.runner = Runner(store, self.lease, self._progress, self.gates.threads)
+        self.gates = Gates(store, settings.max_steps, settings.max_threads, cores())
+        self.runner = Runner(store, self.lease, self._progress, self.gates)
         make_steps = partial(RunSteps, self.runner, self.gates)
-        terms = Terms(Build(settings.build), round(settings.stall_limit * SECOND), peers.read_all)
+        stall_limit = round(settings.stall_limit * SECOND)
+        terms = Terms(Build(settings.build), stall_limit, peers.read_all, asyncio.Lock())
 
         def make_actor(run_id: str) -> RunActor:
             home, outfit = self.residents, self.outfitter.outfit
@@ -79,6 +81,7 @@ class Supervisor:
     async def start(self) -> None:
         store = self._store
         store.switchboard.listen(RunAlert, store.id, self.residents.on_alert)
+        await self.lease.renew()
         await self._membership.look()
         # In a task of its own, as the caller may enter and leave a worker from different tasks.
         started = anyio.Event()
@@ -100,6 +103,8 @@ class Supervisor:
 
     async def _supervise(self, started: anyio.Event) -> None:
         async with anyio.create_task_group() as self._jobs:
+            self._start_job("lease", self.lease.serve)
+            self._start_job("standby", self.lease.stand_by)
             self._start_job("membership", self._membership.serve)
             self._start_job("intake", self._intake.serve)
             self._start_job("revival", self._revival.serve)
@@ -136,7 +141,7 @@ class Supervisor:
         finally:
             await self.abort()
         with suppress(StoreError):  # failing that, its lease lapses
-            await store.call(Reap(store.id, gone=True))
+            await store.call(Reap(store.id))
         logs.get_logger().info("worker_stopped", worker_id=store.id)
 
     async def _drain(self) -> None:
@@ -174,3 +179,4 @@ class Supervisor:
         if self._supervising is not None:
             self._supervising.cancel()  # it may not have begun
             await asyncio.wait([self._supervising])
+        await self.runner.processes.close()

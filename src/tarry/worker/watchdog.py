@@ -4,6 +4,8 @@ import asyncio
 import ctypes
 import sys
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from types import FrameType
 
@@ -11,8 +13,9 @@ from tarry import logs
 from tarry.actors.run.actor import RunActor, at_work
 from tarry.errors import StoreError
 from tarry.runtime import sites
-from tarry.store.rules.ownership import RecordHang
-from tarry.store.store import Store
+from tarry.store.rules.blame import RecordHang
+from tarry.store.store import Store, call_apart
+from tarry.worker.crowding import Crowding
 
 _BLOCKED_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
@@ -41,11 +44,21 @@ class Watchdog:
     def _answer(self) -> None:
         self._answered = True
 
+    def _looks(self) -> Iterator[None]:
+        crowding, began = Crowding(), time.monotonic()
+        try:
+            while not self._stopping.wait(_LOOK_SECONDS):
+                crowding.woke(time.monotonic() - began - _LOOK_SECONDS)
+                yield
+                began = time.monotonic()
+        finally:
+            crowding.relax()
+
     def _watch(self) -> None:
         # Looks are counted, not timed, so that a process that was paused is not blamed.
         missed = looks_at_same = 0
         seen = None
-        while not self._stopping.wait(_LOOK_SECONDS):
+        for _ in self._looks():
             if self._answered:
                 self._answered, missed, seen = False, 0, None
                 try:
@@ -75,17 +88,9 @@ class Watchdog:
         logs.get_logger().error("workflow_hung", run_id=actor.run_id)
         # Recorded from here, as a body that is stuck outside Python never lets the loop do it.
         with suppress(StoreError):
-            asyncio.run(self._record(actor.run_id))
+            asyncio.run(call_apart(self._store.backend, RecordHang(actor.run_id)))
         if at_work(self._stack()) == working:
             actor.blame_for_hang()
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self._loop_thread), ctypes.py_object(HungError)
             )
-
-    async def _record(self, run_id: str) -> None:
-        store = Store(self._store.backend.another())
-        await store.open(create=False)
-        try:
-            await store.call(RecordHang(run_id))
-        finally:
-            await store.close()

@@ -9,14 +9,13 @@ from types import FrameType
 from typing import Any
 
 from tarry import logs
-from tarry.actors.run import flushes, holding, ports, uploads
+from tarry.actors.run import flushes, holding, ports, trial, uploads
 from tarry.actors.run.alarm import RunAlarm
 from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.holding import Holding
 from tarry.actors.run.inbox import Inbox
 from tarry.actors.token import TokenActors
 from tarry.codec import failures
-from tarry.errors import FatalError
 from tarry.model import bounds, events
 from tarry.model.clock import SECOND
 from tarry.model.ids import generate_token
@@ -36,7 +35,6 @@ Found = tuple[Cue, Any] | None  # what an action tells its own actor next
 # Those of every turn. An enum's members are slow to look up.
 _WAKE, _DUE, _NEEDS_FLUSH = Cue.WAKE, Cue.DUE, Cue.NEEDS_FLUSH
 _COMMITTED, _CAUGHT_UP = Cue.COMMITTED, (Cue.CAUGHT_UP, None)
-_HANGS_BEFORE_FAILING = 3
 _SET_ASIDE_FOR = 60 * SECOND
 _PERMIT_LOOK_AGAIN_IN = 10 * SECOND
 
@@ -54,7 +52,7 @@ class RunActor:
         *("_alarm", "_applied", "_cancel", "_committed", "_conflicts", "_failed_drains"),
         *("_failures", "_flush", "_home", "_hung", "_inbox", "_machine", "_outfit", "_output"),
         *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble"),
-        *("_holding", "_terms", "phase", "run_id"),
+        *("_holding", "_terms", "_trial", "phase", "run_id"),
     )
 
     def __init__(
@@ -83,6 +81,7 @@ class RunActor:
         self._holding: Holding
         self._flush: Flush | None = None  # in the store now
         self._task: asyncio.Task[Any] | None = None
+        self._trial: trial.Trial | None = None
         # What it remembers across replays.
         self._applied = 0
         self._cancel: events.CancelRequested | None = None
@@ -201,11 +200,24 @@ class RunActor:
         spec = self._home.workflow_for(run.workflow, is_arriving=earlier is None)
         if spec is None:
             return Cue.NOT_FOR_HERE, None
-        if extras is not None and extras.hangs >= _HANGS_BEFORE_FAILING:
-            error = FatalError(f"The workflow hung {extras.hangs} workers without suspending.")
-            return Cue.CANNOT_GO_ON, events.failed(failures.capture(error))
         self._spec = spec
+        if extras is not None and (error := trial.verdict(run.workflow, extras)):
+            return Cue.CANNOT_GO_ON, events.failed(failures.capture(error))
+        if extras is not None and extras.deaths.count:
+            self._trial = trial.Trial(self._store, self._terms.trials, run.id, extras.deaths.count)
+            if self._trial.is_of_a_suspect:
+                self._in_task(self._begin_trial(self._trial, taken), Cue.LOG_PAGE)
+                return None
         return (Cue.LOG_PAGE, taken.events) if taken.events else self._read_log(run, 0)
+
+    async def _begin_trial(self, of_body: trial.Trial, taken: Taken) -> list[events.AnyEvent]:
+        await of_body.begin()
+        return taken.events or await reading.log_page(self._store, taken.run, 0)
+
+    def _end_trial(self) -> None:
+        if self._trial is not None:
+            self._trial.end()
+            self._trial = None
 
     def _read_log(self, run: RunRow, first: int) -> Found:
         self._in_task(reading.log_page(self._store, run, first), Cue.LOG_PAGE)
@@ -228,7 +240,9 @@ class RunActor:
         output = self._advance(page)
         if output.applied < run.length:
             return self._read_log(run, output.applied)
-        self._steps.adopt(output)
+        if self._trial is not None:
+            self._store.loop.call_soon(self._end_trial)  # after the turn that follows
+        self._steps.adopt(output, self._committed.deaths)
         self._steps.launch(output)
         return _CAUGHT_UP
 
@@ -245,6 +259,8 @@ class RunActor:
         return self._output
 
     def _drop_machine(self) -> None:
+        if self._trial is not None:
+            self._end_trial()
         if self._machine is not None:
             machine, self._machine = self._machine, None
             machine.drop()
@@ -265,6 +281,8 @@ class RunActor:
         if self._machine is None or (self._spec.replaced_by and not self._steps.need_their_body):
             return Cue.NEEDS_REPLAY, None
         inbox, steps, clock = self._inbox, self._steps, self._store.clock.now
+        if steps.outcomes_go_first:
+            return _NEEDS_FLUSH, flushes.only_outcomes(self._committed.fence, steps.outcomes)
         output = self._advance(
             News(
                 clock,
@@ -322,6 +340,8 @@ class RunActor:
             ]
             telemetry.flushed(self.run_id, self._output.created, logged, self._store.clock.now())
         self._committed.now_has(flush, answer)
+        if flush.applied is None:  # the body has yet to see what it wrote
+            return Cue.NEEDS_REPLAY, None
         if self._output.outcomes_taken:
             self._steps.committed(self._output.outcomes_taken)
         if flush.closing is not None:

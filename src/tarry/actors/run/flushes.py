@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from tarry.actors.run.inbox import Inbox
 from tarry.model.choices import NO_CHOICES
 from tarry.model.commands import CancelChildren, Closing, DisposeHook
+from tarry.model.deaths import NO_DEATHS
 from tarry.model.events import AnyEvent, RunContinued, RunFailed, StepCompleted, StepStarted
 from tarry.model.inbox import Message
 from tarry.runtime.machine import Output
@@ -20,11 +21,12 @@ FINAL_DRAIN_TRIES = 8
 class Committed:
     """What the store is known to have of a run."""
 
-    __slots__ = ("_buffered", "_was_refused", "choices", "fence")
+    __slots__ = ("_buffered", "_was_refused", "choices", "deaths", "fence")
 
     def __init__(self, run: RunRow, extras: Extras | None) -> None:
         self.fence = Fence.of(run)
         self.choices = NO_CHOICES if extras is None else extras.choices()
+        self.deaths = NO_DEATHS if extras is None else extras.deaths
         self._was_refused = extras is not None and bool(extras.stall or extras.refused_by)
         self._buffered = run.buffered
 
@@ -103,6 +105,12 @@ def without_hook_events(flush: Flush) -> Flush:
         closing=replace(flush.closing, disposed=disposed, posts=posts),
         buffered=flush.buffered + sum(each.untaken for each in disposals),
     )
+
+
+def only_outcomes(fence: Fence, outcomes: Sequence[AnyEvent]) -> Flush:
+    """If the body dies of them, the blame then falls on it, and not on steps that ended well."""
+    size = sum(len(each.result) for each in outcomes if type(each) is StepCompleted)
+    return Flush(fence=fence, facts=[*outcomes], taken_upto=fence.mail_taken, size=size)
 
 
 def failure(fence: Fence, ending: RunFailed) -> Flush:

@@ -1,8 +1,10 @@
 """What a run actor needs from its worker."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from tarry.model.deaths import Deaths
 from tarry.model.events import AnyEvent
 from tarry.model.holds import Build
 from tarry.runtime.machine import Output
@@ -40,6 +42,7 @@ class Terms(NamedTuple):
     build: Build
     stall_limit: int
     workers: Callable[[], Awaitable[list[WorkerRow]]]  # reads them afresh
+    trials: asyncio.Lock  # bodies that may have killed a worker are tried one at a time
 
 
 class Steps(Protocol):
@@ -58,7 +61,9 @@ class Steps(Protocol):
     def next_retry(self) -> int | None: ...
     @property
     def outcomes(self) -> Sequence[AnyEvent]: ...
-    def adopt(self, replayed: Output) -> None: ...
+    @property
+    def outcomes_go_first(self) -> bool: ...
+    def adopt(self, replayed: Output, deaths: Deaths) -> None: ...
     def keep_only(self, running: Mapping[int, int]) -> None: ...
     def reserve(self, output: Output, now: int) -> list[AnyEvent]: ...
     def committed(self, outcomes: int) -> None: ...

@@ -38,6 +38,10 @@ def limit_reads(connection: Any, size: int) -> None:
         connection._transport.max_size = size
 
 
+def descriptor_of(connection: Any) -> int:
+    return connection._transport.get_extra_info("socket").fileno()  # type: ignore[no-any-return]
+
+
 def run_without_task(work: Any, finished: object = None) -> None:
     """Runs a coroutine that awaits only futures. Unlike a task it begins at once, uncancellably."""
     try:

@@ -1,6 +1,7 @@
 """The PostgreSQL backend: a connection that writes, one that reads, and one for the doorbell."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Callable, Container
 from contextvars import Context
@@ -16,6 +17,7 @@ from tarry.store.postgres import schema, statements, url
 from tarry.store.postgres.clock import ServerClock
 from tarry.store.postgres.doorbell import NotifyDoorbell
 from tarry.store.postgres.link import Connection, Link
+from tarry.store.postgres.uplink import Uplink
 from tarry.store.rows import Values
 from tarry.store.tx.transaction import Outcome, Transaction
 from tarry.store.waking.doorbell import Doorbell
@@ -44,18 +46,20 @@ _MOST_RACES = 16
 class Postgres:
     def __init__(self, location: str) -> None:
         address = url.parse(location)
-        self.name = address.name
+        self.name, self.location = address.name, address.dsn
         self._clock = ServerClock()
         self.clock: Clock = self._clock
-        self.doorbell: Doorbell = NotifyDoorbell(Link(address))
-        self._writer, self._reader = Link(address), Link(address)
+        presence = secrets.randbits(62) + 1
+        self.doorbell: Doorbell = NotifyDoorbell(Link(address, presence))
+        self._writer, self._reader = Link(address, presence), Link(address, presence)
+        self._uplink = Uplink()
         self._configured: dict[Link, Connection] = {}
         self.format = FORMAT
         self._last_server: object = None
         self._tasks: set[asyncio.Task[Any]] = set()
 
     def another(self) -> "Postgres":
-        return Postgres(self._writer.address.dsn)
+        return Postgres(self.location)
 
     async def open(self, *, create: bool) -> None:
         async def prepare(connection: Connection) -> None:
@@ -117,7 +121,7 @@ class Postgres:
             try:
                 if self._clock.is_stale:
                     await self._clock.synchronise(connection)
-                outcome = await statements.transact(connection, work, self.clock.now)
+                outcome = await statements.transact(connection, work, self.clock.now, self._uplink)
                 await connection.execute("COMMIT")
             except _LOCK_RACES:
                 if time.monotonic() > give_up_at:

@@ -1,9 +1,11 @@
 """One connection to PostgreSQL, made when it is needed and again after any failure."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
 
 import asyncpg
 
@@ -21,12 +23,14 @@ else:
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, presence: int) -> None:
         self.address = address
+        self.presence = presence  # the advisory lock that each session of this process shares
         self.pooled = False  # a pooler such as PgBouncer stands in between
         self._connection: Connection | None = None
         self._turn = asyncio.Lock()
         self._failures = 0
+        _LINKS.add(self)
 
     async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         failures = self._failures
@@ -58,7 +62,7 @@ class Link:
             statement_cache_size=0 if self.pooled else 256,
             max_cached_statement_lifetime=0,
         )
-        self._connection = connection
+        self._connection, self._descriptor = connection, internals.descriptor_of(connection)
         # In any other, one token that it cannot spell would fail all who share its commit.
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"{self.address.name} is encoded as {encoding}; tarry needs UTF8.")
@@ -66,7 +70,10 @@ class Link:
         if self.pooled:
             return connection
         # A pooler makes up the process id. The simple protocol prepares nothing on its server.
-        same = f"SELECT WHERE pg_backend_pid() = {connection.get_server_pid()}"
+        same = (
+            f"SELECT pg_advisory_lock_shared({self.presence}) "
+            f"WHERE pg_backend_pid() = {connection.get_server_pid()}"
+        )
         if await connection.execute(same) == "SELECT 1":
             return connection
         self.drop()
@@ -83,3 +90,19 @@ class Link:
             with suppress(Exception):
                 await self._connection.close(timeout=1)
         self.drop()
+
+    def disinherit(self) -> None:
+        """A child that kept its parent's sessions open would make a dead parent look alive."""
+        if self._connection is not None and not self._connection.is_closed():
+            with open(os.devnull) as nothing:
+                os.dup2(nothing.fileno(), self._descriptor, inheritable=False)
+
+
+def _disinherit_all() -> None:
+    for link in list(_LINKS):
+        link.disinherit()
+    _LINKS.clear()
+
+
+_LINKS: WeakSet[Link] = WeakSet()
+os.register_at_fork(after_in_child=_disinherit_all)

@@ -11,11 +11,13 @@ from msgspec.structs import replace
 from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.postgres.link import Connection
+from tarry.store.postgres.uplink import Uplink
 from tarry.store.rows import UNLOCKED, Row, Values
 from tarry.store.tx.operations import SEARCHES, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
 
 _STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
+_ROW_BYTES = 64  # of the other columns, roughly
 # Classes of SQLSTATE: the connection, a read-only or aborted transaction, login, a missing
 # database, a rollback, a lock, a shutdown or cancel, and the server's own faults.
 _NOT_REFUSALS = ("08", "25", "28", "3D", "40", "55P03", "57", "58")
@@ -25,7 +27,9 @@ _WRITING_ORDER = attrgetter("table.lock_rank", "table.table", "verb", "columns")
 _Form = tuple[str, type[Row], tuple[str, ...], bool]
 
 
-async def transact(connection: Connection, work: Transaction, now: Callable[[], int]) -> Outcome:
+async def transact(
+    connection: Connection, work: Transaction, now: Callable[[], int], uplink: Uplink
+) -> Outcome:
     attempt = work.attempt({})
     try:
         asked = next(attempt)
@@ -33,7 +37,7 @@ async def transact(connection: Connection, work: Transaction, now: Callable[[], 
             if isinstance(asked, Load):
                 asked = attempt.send(await _load(connection, asked, now))
             else:
-                await _write(connection, asked)
+                await _write(connection, asked, uplink)
                 asked = next(attempt)
     except StopIteration as finished:
         return finished.value  # type: ignore[no-any-return]
@@ -44,22 +48,28 @@ def is_refusal(error: asyncpg.PostgresError) -> bool:
     return not str(getattr(error, "sqlstate", "")).startswith(_NOT_REFUSALS)
 
 
-async def _write(connection: Connection, writes: list[Write]) -> None:
-    for group in _in_statements(sorted(writes, key=_WRITING_ORDER)):
+async def _write(connection: Connection, writes: list[Write], uplink: Uplink) -> None:
+    for group, size in _in_statements(sorted(writes, key=_WRITING_ORDER)):
         forms: list[_Form] = []
         arguments: list[Any] = []
         for write in group:
             forms.append((write.verb, write.table, write.columns, is_many := len(write.rows) > 1))
             arguments += _arrays(write) if is_many else write.rows[0]
-        await connection.execute(_writing(tuple(forms)), *arguments)
+        await uplink.write(connection, _writing(tuple(forms)), arguments, size)
 
 
-def _in_statements(writes: list[Write]) -> list[list[Write]]:
-    """All in one round trip, unless that would be too large."""
-    sizes = [len(row[-1]) for write in writes for row in write.rows if type(row[-1]) is bytes]
-    if sum(sizes) < _STATEMENT_BYTES:
-        return [writes] if writes else []
-    return [[replace(write, rows=[row])] for write in writes for row in write.rows]
+def _in_statements(writes: list[Write]) -> list[tuple[list[Write], int]]:
+    """With their sizes. All go in one round trip, unless that would be too large."""
+    if (size := _size(writes)) < _STATEMENT_BYTES:
+        return [(writes, size)] if writes else []
+    singles = [[replace(write, rows=[row])] for write in writes for row in write.rows]
+    return [(single, _size(single)) for single in singles]
+
+
+def _size(writes: list[Write]) -> int:
+    places = [write.table.large_column if write.verb == "insert" else -1 for write in writes]
+    values = [row[place] for write, place in zip(writes, places, strict=True) for row in write.rows]
+    return sum([len(value) for value in values if type(value) is bytes]) + _ROW_BYTES * len(values)
 
 
 def _arrays(write: Write) -> Values:

@@ -22,14 +22,15 @@ class Renewed(Struct):
 class Renew(Request[Renewed]):
     """Joins, or extends the lease."""
 
+    locks_a_lease = True
+
     worker: WorkerRow
-    lease: int
 
     def needs(self, rows: Loaded) -> None:
         rows.want(WorkerRow, self.worker.id)
 
     def apply(self, tx: Tx) -> Renewed:
-        worker = replace(self.worker, lease_until=tx.now + self.lease)
+        worker = replace(self.worker, lease_until=tx.now + self.worker.lease)
         before = tx.get(WorkerRow, worker.id)
         if before is not None:
             worker.limits, worker.arrival = before.limits, before.arrival
@@ -46,20 +47,23 @@ class Renew(Request[Renewed]):
 
 
 class Reap(Request[None]):
-    """Frees all that a worker holds, if its lease has lapsed or it is known to be gone."""
+    """Frees all that a worker holds, unless it has renewed its lease since that was read."""
+
+    locks_a_lease = True
 
     worker: str
-    gone: bool
+    lease_until: int | None = None  # None frees it regardless
 
     def needs(self, rows: Loaded) -> None:
         rows.want(WorkerRow, self.worker)
 
     def apply(self, tx: Tx) -> None:
         worker = tx.get(WorkerRow, self.worker)
-        if worker is None or (worker.lease_until > tx.now and not self.gone):
+        if worker is None or self.lease_until not in (None, worker.lease_until):
             return
         permits.free_all(tx, worker)
         for run in tx.find(RunRow, "owner", worker.id):
+            run.set_extras(deaths=run.extras().deaths.one_more(min(tx.now, worker.lease_until)))
             ownership.disown(tx, run, tx.now)
         tx.delete(WorkerRow, worker.id)
         tx.notify(WorkersChanged())

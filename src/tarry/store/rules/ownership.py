@@ -15,6 +15,8 @@ from tarry.store.waking.notices import RunAlert
 class Take(Request[list[Taken]]):
     """Takes runs that are due and have no owner."""
 
+    locks_a_lease = True
+
     worker: str
     workflows: tuple[str, ...]
     limit: int
@@ -36,6 +38,8 @@ class Take(Request[list[Taken]]):
 
 class TakeStalled(Request[list[Taken]]):
     """Takes those of these stalled runs that the worker has yet to try."""
+
+    locks_a_lease = True
 
     worker: str
     run_ids: list[str]
@@ -120,14 +124,3 @@ def alert_or_wake(tx: Tx, run: RunRow, wake_at: int) -> None:
     else:
         run.alert = 1
         tx.notify(RunAlert(run.owner, run.id))
-
-
-class RecordHang(Request[None]):
-    run_id: str
-
-    def needs(self, rows: Loaded) -> None:
-        rows.want(RunRow, self.run_id)
-
-    def apply(self, tx: Tx) -> None:
-        if run := tx.get(RunRow, self.run_id):
-            run.set_extras(hangs=run.extras().hangs + 1)

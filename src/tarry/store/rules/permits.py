@@ -33,6 +33,8 @@ class Grant(Struct):
 class SetPermits(Request[Grant]):
     """States how many of a limited step's permits a worker uses, and asks for more."""
 
+    locks_a_lease = True
+
     worker: str
     step: str
     concurrency: int | None

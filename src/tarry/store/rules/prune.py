@@ -10,8 +10,8 @@ from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
 _OWNED_BY_A_RUN = (
-    *(tables.LogRow, tables.PieceRow, tables.PastHookRow),
-    *(tables.StreamRow, tables.StreamWriteRow, tables.ChunkRow),
+    *(tables.LogRow, tables.PieceRow, tables.PastHookRow, tables.CheckpointRow),
+    *(tables.StreamRow, tables.StreamWriteRow, tables.ChunkRow, tables.WithdrawalRow),
 )
 
 

@@ -2,6 +2,7 @@
 
 from tarry.errors import EntityConflictError
 from tarry.model import events
+from tarry.model.deaths import NO_DEATHS
 from tarry.model.events import AnyEvent
 from tarry.store.rows import RunRow, TokenRow
 from tarry.store.rules import claims, inbox, log, starting
@@ -73,5 +74,5 @@ def begin_log(
     log.append(tx, run, after, copied=True)
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.forget_stall()
-    run.set_extras(hangs=0, pause=None, unread_posts={})
+    run.set_extras(hangs=0, deaths=NO_DEATHS, pause=None, unread_posts={})
     inbox.make_due(tx, run, tx.now)

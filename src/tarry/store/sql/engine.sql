@@ -135,11 +135,40 @@ END
 FROM tarry.resumes AS a WHERE a.token = :token AND a.resume_id = :resume_id;
 
 -- name: stream_page
-SELECT r.ended_at, s.length, s.closed, c.value
+-- With the first place that was withdrawn since the reader last looked.
+SELECT r.ended_at, s.length, s.withdrawn, s.closed, s.withdrawals, (
+    SELECT min(first_seq) FROM tarry.withdrawals
+    WHERE run_id = :run_id AND name = :name AND number > :seen
+), c.seq, c.value
 FROM tarry.runs AS r
 LEFT JOIN tarry.streams AS s ON s.run_id = r.id AND s.name = :name
-LEFT JOIN tarry.chunks AS c ON c.run_id = r.id AND c.name = :name AND c.seq >= :first AND c.seq < :upto
+LEFT JOIN (
+    SELECT seq, value FROM tarry.chunks
+    WHERE run_id = :run_id AND name = :name AND seq >= :first ORDER BY seq LIMIT :limit
+) AS c ON true
 WHERE r.id = :run_id ORDER BY c.seq;
+
+-- name: chunks_before
+SELECT count(*) FROM tarry.chunks WHERE run_id = :run_id AND name = :name AND seq < :seq;
+
+-- name: chunk_at
+SELECT seq FROM tarry.chunks WHERE run_id = :run_id AND name = :name
+ORDER BY seq LIMIT 1 OFFSET :skip;
+
+-- name: chunks_of_step
+-- The stream is compared in a way that keeps its own index out of the plan.
+SELECT seq, value FROM tarry.chunks
+WHERE step_id = :step_id AND seq >= :first AND run_id || '' = :run_id AND name || '' = :name
+ORDER BY seq LIMIT :limit OFFSET :skip;
+
+-- name: streams_of_step
+-- Those that it has written to, and then those that it has closed.
+SELECT run_id, name, 0 FROM tarry.chunks WHERE step_id = :step_id
+UNION
+SELECT run_id, name, 1 FROM tarry.streams WHERE last_step = :step_id AND closed = 1;
+
+-- name: checkpoint
+SELECT marks, value FROM tarry.checkpoints WHERE run_id = :run_id AND step_id = :step_id;
 
 -- name: streams
 SELECT name FROM tarry.streams WHERE run_id = :run_id ORDER BY name;

@@ -24,7 +24,7 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 class Sqlite:
     def __init__(self, path: Path) -> None:
-        self.name = str(path)
+        self.name = self.location = str(path)
         self.clock = Clock()
         self.doorbell: Doorbell = FifoDoorbell(path)
         self.format = FORMAT

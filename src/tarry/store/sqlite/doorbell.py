@@ -1,6 +1,7 @@
 """The doorbell between processes on one machine: a named pipe for each, beside the SQLite file.
 
 A pipe has no limit on its path, and one that nobody reads shows at once that its process is dead.
+A missing one shows nothing, as anyone may have deleted it, so a dead one is kept for a while.
 """
 
 import asyncio
@@ -8,7 +9,8 @@ import errno
 import os
 import random
 import select
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet
@@ -17,10 +19,13 @@ from tarry.errors import StoreError
 from tarry.store.waking.notices import Notice, from_lines, to_messages
 
 _ARRIVED = "arrived "  # and the id of the process
+_GONE = ".gone-"  # and the same
+_KEEP_GONE_SECONDS = 3600
 
 
 class FifoDoorbell:
     poll_seconds = 1.0
+    presence = 0  # its id is enough
 
     def __init__(self, database: Path) -> None:
         self._folder = database.with_name(f"{database.name}-bells")
@@ -33,32 +38,43 @@ class FifoDoorbell:
     async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None:
         self._own_id, self._on_notice = own_id, on_notice
         try:
-            self._folder.mkdir(0o700, exist_ok=True)
-            # It gets its real name only once it has a reader, or it would pass for a dead one's.
-            unready = self._folder / f".{own_id}"
-            os.mkfifo(unready, 0o600)
-            self._own = os.open(unready, os.O_RDWR | os.O_NONBLOCK)
-            unready.rename(self._folder / own_id)
+            self._make_pipe()
         except OSError as error:
             raise StoreError(f"Cannot make a pipe in {self._folder}: {error.strerror}.") from None
+
+    def _make_pipe(self) -> None:
+        self._folder.mkdir(0o700, exist_ok=True)
+        # It gets its real name only once it has a reader, or it would pass for a dead one's.
+        unready = self._folder / f".{self._own_id}"
+        unready.unlink(missing_ok=True)
+        os.mkfifo(unready, 0o600)
+        own = os.open(unready, os.O_RDWR | os.O_NONBLOCK)
+        self._let_go()
+        self._own = own
         _OPEN.add(self)
-        asyncio.get_running_loop().add_reader(self._own, self._receive)
+        asyncio.get_running_loop().add_reader(own, self._receive)
+        unready.rename(self._folder / self._own_id)
         for name in os.listdir(self._folder):
-            if name != own_id and not name.startswith("."):
+            if name.startswith(_GONE):
+                _remove_if_old(self._folder / name)
+            elif name != self._own_id and not name.startswith("."):
                 self._connect(name)
-        self._write([f"{_ARRIVED}{own_id}\n".encode()])
+        self._write([f"{_ARRIVED}{self._own_id}\n".encode()])
 
     def _connect(self, name: str) -> bool:
-        """False if that process is gone."""
-        if name not in self._others:
-            try:
-                self._others[name] = os.open(self._folder / name, os.O_WRONLY | os.O_NONBLOCK)
-            except OSError as error:
-                if error.errno == errno.ENXIO:
-                    (self._folder / name).unlink(missing_ok=True)
-                # With its own pipe missing too, the folder was cleared and proves nothing.
-                gone = error.errno in (errno.ENXIO, errno.ENOENT)
-                return not (gone and (self._folder / self._own_id).exists())
+        """Anew. False if that process is gone."""
+        earlier, pipe, grave = self._others.get(name), self._folder / name, f"{_GONE}{name}"
+        try:
+            self._others[name] = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                return not os.path.exists(self._folder / grave)
+            with suppress(OSError):  # another process was first
+                os.utime(pipe)
+                pipe.rename(self._folder / grave)
+            return False
+        if earlier is not None:
+            os.close(earlier)
         return True
 
     def _receive(self) -> None:
@@ -90,15 +106,23 @@ class FifoDoorbell:
             except BrokenPipeError:
                 os.close(self._others.pop(name))
 
+    async def absent(self, others: Mapping[str, int]) -> Container[str]:
+        if not os.path.exists(self._folder / self._own_id):
+            with suppress(OSError):  # the polls make up for it meanwhile
+                self._make_pipe()
+        return {*filter(self.is_gone, others)}
+
     def is_gone(self, other_id: str) -> bool:
-        if other_id in self._others:
-            os.close(self._others.pop(other_id))
         return not self._connect(other_id)
 
     async def close(self) -> None:
         if self._own is not None:
-            asyncio.get_running_loop().remove_reader(self._own)
             (self._folder / self._own_id).unlink(missing_ok=True)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._own is not None:
+            asyncio.get_running_loop().remove_reader(self._own)
         self.forget()
 
     def forget(self) -> None:
@@ -106,6 +130,12 @@ class FifoDoorbell:
             if descriptor is not None:
                 os.close(descriptor)
         self._own, self._others = None, {}
+
+
+def _remove_if_old(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if path.stat().st_mtime < time.time() - _KEEP_GONE_SECONDS:
+            path.unlink()
 
 
 def _forget_all() -> None:

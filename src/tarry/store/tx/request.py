@@ -1,6 +1,6 @@
 """The base of everything that the store can be asked to do."""
 
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
 
@@ -12,6 +12,8 @@ Answer = TypeVar("Answer", covariant=True)
 
 class Request(Struct, Generic[Answer], kw_only=True):
     """A request's fields, the rows that it needs and its rule, in one class."""
+
+    locks_a_lease: ClassVar[bool] = False  # so it must not share a commit that is slow to upload
 
     # Set once an attempt may have committed: ids that were new must then be looked up.
     repeated: bool = False

@@ -1,6 +1,6 @@
 """What a backend provides to carry notices between processes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Protocol
 
 from tarry.store.waking.notices import Notice
@@ -8,11 +8,15 @@ from tarry.store.waking.notices import Notice
 
 class Doorbell(Protocol):
     poll_seconds: float  # how often to look anyway, in case a notice was lost
+    presence: int  # what other processes must know, to look for this one
 
     async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None: ...
 
     def send(self, notices: list[Notice]) -> None:
         """To every other process that has the store open. It never blocks or raises."""
+
+    async def absent(self, others: Mapping[str, int]) -> Container[str]:
+        """Those, given by id with their presence, that are not to be seen. Workers ask often."""
 
     def is_gone(self, other_id: str) -> bool:
         """Whether that process is known to be dead, ahead of its lease."""

@@ -1,9 +1,10 @@
-"""The job that renews a worker's lease, and frees the runs of workers that have lost theirs."""
+"""The job that watches the other workers, and frees the runs of those that are dead."""
 
 import math
 
 from tarry.model.clock import SECOND
 from tarry.store import reading
+from tarry.store.rows import WorkerRow
 from tarry.store.rules.leases import Reap
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, WorkersChanged
@@ -12,7 +13,7 @@ from tarry.worker.lease import Lease
 from tarry.worker.peers import Peers
 from tarry.worker.trouble import StoreTrouble
 
-_LOOK_SECONDS = 0.5
+_LOOK_SECONDS = 0.35
 
 
 class Membership:
@@ -23,6 +24,7 @@ class Membership:
         self._trouble = trouble
         self._wakeup = Wakeup(store.clock)
         self._read_at = -math.inf
+        self._seen_at: dict[tuple[str, int], float] = {}  # each peer's latest renewal, when first
         store.switchboard.listen(WorkersChanged, EVERYONE, self._on_change)
 
     def _on_change(self, notice: WorkersChanged) -> None:
@@ -38,16 +40,26 @@ class Membership:
             await self._wakeup.wait(soonest)
 
     async def look(self) -> None:
-        store, lease = self._store, self._lease
-        if lease.is_due:
-            await lease.renew()
-        if store.loop.time() >= self._read_at + lease.renews_every:
+        store, peers = self._store, self._peers
+        if store.loop.time() >= self._read_at + self._lease.renews_every:
             self._read_at = store.loop.time()
-            self._peers.update([row for row in await reading.workers(store) if row.id != store.id])
-        # After an outage every lease has lapsed, so the others get a moment to renew theirs.
-        is_fair = store.loop.time() > self._trouble.failed_at + lease.seconds / 2
-        for peer in self._peers.rows:
-            gone = store.backend.doorbell.is_gone(peer.id)
-            if gone or (is_fair and peer.lease_until <= store.clock.now()):
-                await store.call(Reap(peer.id, gone))
+            peers.update([row for row in await reading.workers(store) if row.id != store.id])
+            renewals, now = [(row.id, row.lease_until) for row in peers.rows], store.loop.time()
+            self._seen_at = {each: self._seen_at.get(each, now) for each in renewals}
+        absent = await store.backend.doorbell.absent({row.id: row.presence for row in peers.rows})
+        for peer in peers.rows:
+            if self._is_dead(peer, is_absent=peer.id in absent):
+                await store.call(Reap(peer.id, peer.lease_until))
                 self._read_at = -math.inf
+
+    def _is_dead(self, peer: WorkerRow, *, is_absent: bool) -> bool:
+        store, now = self._store, self._store.loop.time()
+        if is_absent and store.backend.doorbell.is_gone(peer.id):
+            return True
+        # After an outage every lease has lapsed, so the others get a moment to renew theirs.
+        if now <= self._trouble.failed_at + self._lease.seconds / 2:
+            return False
+        # The store's clock may step either way, so it never decides alone.
+        silence = (now - self._seen_at[peer.id, peer.lease_until]) * SECOND
+        has_lapsed = peer.lease_until <= store.clock.now()
+        return silence > peer.lease or (has_lapsed and (is_absent or silence > peer.lease / 2))

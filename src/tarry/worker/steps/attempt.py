@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Callable
 
 from tarry.model import events
+from tarry.model.deaths import CutOffs
 from tarry.runtime.current import StepScope, step_scope
 from tarry.runtime.specs import CallForm, needs_its_body
 from tarry.runtime.steps import StepCall
+from tarry.worker.steps.dock import Seat
 from tarry.worker.steps.gates import Gate
 from tarry.worker.steps.outcomes import Ended, Outcome, Stop
+from tarry.worker.steps.outlet import Outlet
 from tarry.worker.steps.runner import Runner
 
 _ALL_ATTEMPTS = 2**31
@@ -18,6 +21,7 @@ class Attempt:
     __slots__ = (
         *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
         *("_lease_term", "_tried_since", "key", "needs_its_body", "outcome", "reserved_at", "step"),
+        *("is_in_a_thread", "outlet", "seat"),
     )
 
     def __init__(
@@ -44,6 +48,7 @@ class Attempt:
         self._begun = False
         self._stop: Stop | None = None
         self.outcome: Outcome | None = None
+        self.seat: Seat | None = None  # of a suspect
 
     @property
     def is_launched(self) -> bool:
@@ -54,7 +59,8 @@ class Attempt:
         return self._scope.run_id
 
     def launch(self, call: StepCall, scope: StepScope) -> None:
-        self._scope = scope
+        self._scope, self.is_in_a_thread = scope, False
+        scope.outlet = self.outlet = Outlet(self._runner.store, scope.run_id, scope.step_id)
         self._task = self._runner.start(self, self._run(call.form, call.arguments, scope))
 
     def stop(self, why: Stop) -> None:
@@ -63,7 +69,13 @@ class Attempt:
             if self._task is None:
                 self._finish(self._ended().stopped(why, had_begun=False))
             elif self._begun:
-                self._task.cancel()
+                self.outlet.is_stopped = True
+                # A thread is waited for, as a task would be, until its next heartbeat ends it.
+                if why is Stop.SHUTDOWN or not self.is_in_a_thread:
+                    self._task.cancel()
+
+    def was_cut_off(self, cut_offs: CutOffs) -> None:
+        self._finish(self._ended().cut_off(cut_offs))
 
     def give_up_on(self) -> None:
         """It was stopped, and goes on regardless. Whatever it comes to is of no account."""
@@ -75,8 +87,7 @@ class Attempt:
         if self._task is None:
             return self._free_slot()
         self._scope.worker_id = ""
-        for writer in self._scope.writers.values():
-            writer.disown()
+        self.outlet.disown()
 
     def leave_slot_to_thread(self) -> Callable[[], None]:
         gate, self._gate = self._gate, None
@@ -84,36 +95,46 @@ class Attempt:
         return gate.give_back
 
     def _free_slot(self) -> None:
+        if self.seat is not None:
+            self._runner.dock.leave(self.seat)
         if self._gate is not None:
             self._gate.give_back()
             self._gate = None
 
     async def _run(self, form: CallForm, arguments: bytes, scope: StepScope) -> None:
-        runner, step = self._runner, self.step
-        if self._stop is None and not runner.lease.is_held_since(self._lease_term):
-            self._stop = Stop.SHUTDOWN  # after a pause, another worker may have run it by now
-        if self._stop is not None:
-            return self._finish(self._ended().stopped(self._stop, had_begun=False))
-        self._begun = True
+        runner, step, outlet = self._runner, self.step, self.outlet
+        self._begun, has_run = True, False
         step_scope.set(scope)
         try:
-            args, kwargs = form.decode(arguments)
+            if self.key[1] > 1 and self._stop is None:
+                scope.checkpoint = await outlet.recall()
+            if self._stop is None and not runner.lease.is_held_since(self._lease_term):
+                self._stop = Stop.SHUTDOWN  # after a pause, another worker may have run it by now
+            if self._stop is not None:
+                raise asyncio.CancelledError
             try:
-                value = await runner.call(self, step, scope, args, kwargs)
+                has_run = True
+                if step.address is not None and runner.is_in_a_process(step):
+                    result = await runner.call_in_a_process(self, step, scope, form, arguments)
+                else:
+                    value = await runner.call(self, step, scope, *form.decode(arguments))
+                    result = step.signature.result.encode(value, f"{step.name}() result")
+            except BaseException:
+                outlet.shut()
+                raise
             finally:
-                for writer in scope.writers.values():
-                    await writer.drain()
-            result = step.signature.result.encode(value, f"{step.name}() result")
+                if outlet.is_used:
+                    await outlet.settle(was_stopped=self._stop is not None)
         except BaseException as error:
-            return self._finish(self._outcome_of(error))
+            return self._finish(self._outcome_of(error, has_run=has_run))
         self._finish(events.StepCompleted(0, runner.clock.now(), self.op, step.name, result))
 
-    def _outcome_of(self, error: BaseException) -> Outcome:
+    def _outcome_of(self, error: BaseException, *, has_run: bool) -> Outcome:
         if isinstance(error, asyncio.CancelledError) and self._runner.is_loop_ending:
             self._stop = self._stop or Stop.SHUTDOWN
         if self._stop is None:
             return self._ended().raised(error)
-        return self._ended().stopped(self._stop, had_begun=True)
+        return self._ended().stopped(self._stop, had_begun=has_run)
 
     def _ended(self) -> Ended:
         return Ended(self.step, self.op, self._used, self._tried_since, self._runner.clock.now())

@@ -65,6 +65,7 @@ class Gate:
 class _ForAThread:
     """Keeps a run's turn at the slots for its plain steps apart from that for its async ones."""
 
+    gate: Gate
     wake: Waiter
 
     def __call__(self) -> None:
@@ -72,7 +73,7 @@ class _ForAThread:
 
 
 class ThreadGate(Gate):
-    """A gate whose places are threads, each with a slot that goes with it."""
+    """A gate whose places are threads or processes, each with a slot that goes with it."""
 
     def __init__(self, slots: Gate, threads: int) -> None:
         self._slots = slots
@@ -81,14 +82,16 @@ class ThreadGate(Gate):
 
     def take(self, waiter: Waiter, wanted: int) -> int:
         threads = self._threads.take(waiter, wanted)
-        taken = self._slots.take(_ForAThread(waiter), threads)
+        taken = self._slots.take(_ForAThread(self, waiter), threads)
         if taken < threads:  # it now waits for a slot, and holds no thread meanwhile
             self._threads.take(waiter, 0)
             self._threads.give_back(threads - taken)
         return taken
 
     def is_open_to(self, waiter: Waiter) -> bool:
-        return self._threads.is_open_to(waiter) and self._slots.is_open_to(_ForAThread(waiter))
+        return self._threads.is_open_to(waiter) and self._slots.is_open_to(
+            _ForAThread(self, waiter)
+        )
 
     def give_back(self, places: int = 1) -> None:
         self._slots.give_back(places)
@@ -176,16 +179,18 @@ class LimitedGate(Gate):
 
 
 class Gates:
-    """A worker's gates: its slots, its threads, and one more for each step that has a limit."""
+    """A worker's slots, threads and processes, and one more gate for each step with a limit."""
 
-    def __init__(self, store: Store, slots: int, threads: int) -> None:
+    def __init__(self, store: Store, slots: int, threads: int, processes: int) -> None:
         self._store = store
         self.slots = Gate(slots)
         self.threads = ThreadGate(self.slots, threads)
+        self.processes = ThreadGate(self.slots, processes)
+        self.unlimited = self.slots, self.threads, self.processes
         self._limited: dict[str, LimitedGate] = {}
 
     def of(self, step: StepSpec) -> Gate:
-        own = self.slots if step.is_async else self.threads
+        own = self.processes if step.address else self.slots if step.is_async else self.threads
         if not step.is_limited:
             return own
         if step.full_name not in self._limited:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tarry.codec import failures
 from tarry.errors import FatalError, RetriesExhaustedError, RetryableError, TarryError
-from tarry.model import events
+from tarry.model import deaths, events
+from tarry.model.deaths import CutOffs
 from tarry.runtime.specs import StepSpec
 
 Outcome = events.StepCompleted | events.StepFailed | events.StepRetrying
@@ -14,7 +15,6 @@ Outcome = events.StepCompleted | events.StepFailed | events.StepRetrying
 class Stop(enum.Enum):
     CANCELLED = "was cancelled"
     SHUTDOWN = "was cut off as its worker stopped"
-    CRASH = "was cut off: its worker died or lost its lease"
 
 
 class StepInterruptedError(TarryError):
@@ -34,9 +34,22 @@ class Ended(NamedTuple):
         if why is Stop.SHUTDOWN and (self.step.retries.max_retries != 0 or not had_begun):
             return self._retrying(None, self.at)
         error = StepInterruptedError(f"The step {self.step.name} {why.value}.")
-        if why is Stop.CRASH and self._may_go_again:
-            return self._retrying(error, self.at)
         return self._given_up(error, FatalError if why is Stop.CANCELLED else RetriesExhaustedError)
+
+    def cut_off(self, cut_offs: CutOffs) -> Outcome:
+        name = self.step.name
+        error = StepInterruptedError(
+            f"The step {name} was cut off: its worker died or lost its lease."
+        )
+        if self.step.retries.max_retries == 0:
+            return self._given_up(error, RetriesExhaustedError)
+        if cut_offs.count >= deaths.STEP_IS_GUILTY_AT:
+            guilt = (
+                f"The step {name} killed or blocked {cut_offs.count} workers in a row as it ran."
+            )
+            return self._given_up(RetriesExhaustedError(guilt), RetriesExhaustedError)
+        failure = failures.capture(error)
+        return events.StepRetrying(0, self.at, self.op, name, failure, self.at, cut_offs)
 
     def raised(self, error: BaseException) -> Outcome:
         policy = self.step.retries

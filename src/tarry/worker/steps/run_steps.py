@@ -3,13 +3,16 @@
 import heapq
 from collections import deque
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import islice
 
 from tarry.model import bounds, events, limits
+from tarry.model.deaths import STEP_IS_SUSPECT_AT, Deaths
 from tarry.runtime.current import StepScope
 from tarry.runtime.machine import Output
 from tarry.runtime.steps import StepCall
 from tarry.worker.steps.attempt import Attempt
+from tarry.worker.steps.dock import Seat
 from tarry.worker.steps.gates import Gate, Gates
 from tarry.worker.steps.outcomes import Stop
 from tarry.worker.steps.runner import Runner
@@ -25,7 +28,7 @@ class RunSteps:
 
     __slots__ = (
         *("_attempts", "_delayed", "_gates", "_finished", "_ready", "_reserved", "_run_id"),
-        *("_runner", "_wake", "outcomes"),
+        *("_runner", "_seats", "_wake", "outcomes", "outcomes_go_first"),
     )
 
     def __init__(self, runner: Runner, gates: Gates, run_id: str, wake: Callable[[], None]) -> None:
@@ -39,6 +42,10 @@ class RunSteps:
         self._reserved: list[Attempt] = []
         self._finished: list[Attempt] = []
         self.outcomes: list[events.AnyEvent] = []  # theirs
+        self.outcomes_go_first = (
+            False  # into the log, before the body sees them: one is a suspect's
+        )
+        self._seats: dict[int, Seat] = {}  # by op: of suspects that have yet to begin
 
     @property
     def has_attempts(self) -> bool:
@@ -54,19 +61,25 @@ class RunSteps:
 
     @property
     def are_queued(self) -> bool:
-        return bool(self._ready)
+        return bool(self._ready or self._seats)
 
     @property
     def need_a_slot(self) -> bool:
-        return self._gates.slots in self._ready or self._gates.threads in self._ready
+        return bool(self._seats) or (
+            bool(self._ready) and any(map(self._ready.__contains__, self._gates.unlimited))
+        )
 
     def next_retry(self) -> int | None:
         return self._delayed[0][0] if self._delayed else None
 
-    def adopt(self, replayed: Output) -> None:
+    def adopt(self, replayed: Output, deaths: Deaths) -> None:
         """Matches the attempts in hand to a machine that has just replayed the log."""
-        if not (replayed.open_steps or self._attempts or self._ready or self._delayed):
+        self.outcomes_go_first = False
+        if not (replayed.open_steps or self._attempts or self.are_queued or self._delayed):
             return
+        for op in [*self._seats]:
+            if (waiting := replayed.open_steps.get(op)) is None or waiting.running:
+                self._leave_seat(op)
         earlier, self._attempts = self._attempts, {}
         self._reserved, self._delayed, self._finished, self.outcomes = [], [], [], []
         for queue in self._ready.values():
@@ -80,11 +93,11 @@ class RunSteps:
                 del earlier[attempt.key]
             else:
                 attempt = Attempt(self._runner, call, None, self._on_outcome, call.this_start_at)
-                attempt.stop(Stop.CRASH)
+                now = self._runner.clock.now()
+                attempt.was_cut_off(call.cut_offs.one_more(call.this_start_at, deaths, now))
             self._attempts[attempt.key] = attempt
             if attempt.outcome is not None:
-                self._finished.append(attempt)
-                self.outcomes.append(attempt.outcome)
+                self._add_outcome(attempt, attempt.outcome)
             elif not attempt.is_launched:
                 self._reserved.append(attempt)
         for attempt in earlier.values():
@@ -106,12 +119,19 @@ class RunSteps:
         for gate in self._ready:
             gate.take(self._wake, 0)
         self._ready, self._reserved, self._delayed = {}, [], []
+        for op in [*self._seats]:
+            self._leave_seat(op)
 
     def _on_outcome(self, attempt: Attempt) -> None:
         if self._attempts.get(attempt.key) is attempt and attempt.outcome is not None:
-            self._finished.append(attempt)
-            self.outcomes.append(attempt.outcome)
+            self._add_outcome(attempt, attempt.outcome)
             self._wake()
+
+    def _add_outcome(self, attempt: Attempt, outcome: events.AnyEvent) -> None:
+        self._finished.append(attempt)
+        self.outcomes.append(outcome)
+        if attempt.seat is not None:
+            self.outcomes_go_first = True
 
     def reserve(self, output: Output, now: int) -> list[events.AnyEvent]:
         """Takes slots for as many steps as can have one, and gives the events that start them."""
@@ -121,15 +141,22 @@ class RunSteps:
             return []
         starts: list[events.AnyEvent] = []
         held_back = output.is_frozen or self._runner.lease.is_draining
+        if (dock := self._runner.dock).is_barring and not self._has_seat():
+            held_back = True
+            dock.when_open(self._wake)
         is_last = output.applied >= limits.LOG_EVENTS  # the log has no room for retries
         for gate, queue in [*self._ready.items()]:
             wanted = 0 if held_back else 1 if len(queue) == 1 else _fitting(queue)
             granted = gate.take(self._wake, wanted)
             for _ in range(granted):
-                if (call := queue.popleft()).abandoned:
+                call = queue.popleft()
+                if call.abandoned or (call.cut_offs.count and not self._may_begin(call)):
                     gate.give_back()
                     continue
                 attempt = Attempt(self._runner, call, gate, self._on_outcome, now, is_last)
+                if self._seats and (seat := self._seats.pop(call.op, None)):
+                    dock.begin(seat, now)
+                    attempt.seat = seat
                 self._attempts[attempt.key] = attempt
                 self._reserved.append(attempt)
                 arguments = None if call.starts else call.arguments
@@ -154,15 +181,40 @@ class RunSteps:
                 calls.append(call)
         for call in calls:
             if call.abandoned:
+                self._leave_seat(call.op)
                 attempt = self._attempts.get((call.op, call.starts))
                 if attempt is not None and call.step.cancellable:
                     attempt.stop(Stop.CANCELLED)
             elif call.retry_at > now:
                 heapq.heappush(self._delayed, (call.retry_at, call.op))
+            elif call.cut_offs.count and not self._may_begin(call):
+                continue
             elif (gate := self._gates.of(call.step)) in self._ready:
                 self._ready[gate].append(call)
             else:
                 self._ready[gate] = deque([call])
+
+    def _may_begin(self, call: StepCall) -> bool:
+        """If not, it is a suspect, and comes up again like a retry once it has a seat."""
+        if call.cut_offs.count < STEP_IS_SUSPECT_AT:
+            return True
+        seat = self._seats.get(call.op)
+        if seat is None or seat.is_left:
+            seat = Seat(self._run_id, call.cut_offs, partial(self._on_seated, call.op))
+            self._seats[call.op] = seat
+            self._runner.dock.ask(seat)
+        return seat.is_given
+
+    def _on_seated(self, op: int) -> None:
+        heapq.heappush(self._delayed, (0, op))
+        self._wake()
+
+    def _has_seat(self) -> bool:
+        return any(seat.is_given for seat in self._seats.values())
+
+    def _leave_seat(self, op: int) -> None:
+        if (seat := self._seats.pop(op, None)) is not None:
+            self._runner.dock.leave(seat)
 
     def committed(self, outcomes: int) -> None:
         """The log now has the first `outcomes` outcomes."""
@@ -193,7 +245,7 @@ class RunSteps:
             call.started_at,
             output.created.workflow,
             output.started_at,
-            self._runner.worker_id,
+            self._runner.store.id,
             output.created.trace,
         )
 
@@ -201,14 +253,14 @@ class RunSteps:
         """The log has ended or moved. Running steps go on, unless cancellable, but do not count."""
         attempts, self._attempts = self._attempts, {}
         self._stop_waiting()
-        self._finished, self.outcomes = [], []
+        self._finished, self.outcomes, self.outcomes_go_first = [], [], False
         for attempt in attempts.values():
             attempt.disown()
             if attempt.step.cancellable:
                 attempt.stop(Stop.CANCELLED)
 
     def close(self) -> None:
-        if self._attempts or self._ready:
+        if self._attempts or self.are_queued:
             self.abandon()
         del self._wake  # no cycle with the actor is left, so the memory is free at once
 

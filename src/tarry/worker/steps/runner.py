@@ -1,4 +1,4 @@
-"""Calls steps' functions, on the loop or in threads, and knows which attempts are running."""
+"""Calls steps' functions, on the loop, in threads or in processes, and knows which are running."""
 
 import asyncio
 import inspect
@@ -6,19 +6,28 @@ from collections.abc import Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from contextvars import copy_context
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from tarry.runtime.current import StepScope
-from tarry.runtime.specs import StepSpec
+from tarry.runtime.specs import CallForm, StepSpec
 from tarry.store.store import Store
 from tarry.worker.lease import Lease
 from tarry.worker.progress import Progress
-from tarry.worker.steps.gates import ThreadGate
+from tarry.worker.steps.dock import Dock
+from tarry.worker.steps.gates import Gates
 from tarry.worker.steps.outcomes import Stop
+from tarry.worker.steps.outlet import Outlet
+from tarry.worker.steps.processes import Processes
 from tarry.worker.steps.threads import Loan, Result, Threads
+from tarry.worker.steps.time_limits import TimeLimits
+
+T = TypeVar("T")
 
 
 class Running(Protocol):
+    outlet: Outlet
+    is_in_a_thread: bool
+
     @property
     def run_id(self) -> str: ...
     def stop(self, why: Stop) -> None: ...
@@ -28,16 +37,16 @@ class Running(Protocol):
 
 
 class Runner:
-    def __init__(
-        self, store: Store, lease: Lease, progress: Progress, thread_gate: ThreadGate
-    ) -> None:
-        self.worker_id, self.clock, self.lease = store.id, store.clock, lease
+    def __init__(self, store: Store, lease: Lease, progress: Progress, gates: Gates) -> None:
+        self.store, self.clock, self.lease = store, store.clock, lease
         self.attempts: dict[Running, None] = {}  # running now, even if their run has ended
+        self.dock = Dock(store, self.attempts)
         self._loop, self._telemetry = store.loop, store.telemetry
         self._progress = progress
         self._context = copy_context()
         self._mocks: dict[StepSpec, Callable[..., Any]] = {}
-        self._threads, self._thread_gate = Threads(), thread_gate
+        self._threads, self._gates = Threads(), gates
+        self.processes = Processes(store.backend.location)
         self.sentinel: asyncio.Task[Any] | None = None  # no step can reach it to cancel it
 
     @property
@@ -68,45 +77,62 @@ class Runner:
         for attempt in list(self.attempts):
             attempt.give_up_on()
 
+    def is_in_a_process(self, step: StepSpec) -> bool:
+        return step.address is not None and step not in self._mocks
+
     def call(
         self, attempt: Running, step: StepSpec, scope: StepScope, args: Any, kwargs: Any
     ) -> Coroutine[Any, Any, Any]:
-        is_bare = step.timeout is None and not (step.around or self._telemetry or self._mocks)
-        if is_bare and step.is_async:
+        if step.is_bare and not (self._telemetry or self._mocks):
             return step.function(*args, **kwargs)  # type: ignore[no-any-return]
         call = partial(self._mocks.get(step, step.function), *args, **kwargs)
-        work = self._within_timeout(attempt, step, scope, call)
+        if step.is_async or inspect.iscoroutinefunction(call.func):
+            return self._watched(attempt, step, scope, partial(_on_the_loop, step, scope, call))
+        return self._watched(
+            attempt, step, scope, partial(self._in_a_thread, attempt, step, scope, call)
+        )
+
+    async def call_in_a_process(
+        self, attempt: Running, step: StepSpec, scope: StepScope, form: CallForm, arguments: bytes
+    ) -> bytes:
+        """Its time limits begin once the child has imported it."""
+        scope.lend_thread = Loan(self._loop, self._gates.processes)
+        child = await self.processes.take(step)
+        try:
+            call = partial(child.call, step, scope, form, arguments)
+            return await self._watched(attempt, step, scope, call)
+        finally:
+            await self.processes.give_back(child)
+
+    def _watched(
+        self,
+        attempt: Running,
+        step: StepSpec,
+        scope: StepScope,
+        call: Callable[[], Coroutine[Any, Any, T]],
+    ) -> Coroutine[Any, Any, T]:
+        has_limit = step.timeout or step.heartbeat_timeout
+        work = TimeLimits(step, attempt.outlet).hold_for(call) if has_limit else call()
         if self._telemetry is None:
             return work
         return self._telemetry.step(
             scope.run_id, scope.trace, step.name, scope.step_id, scope.attempt, work
         )
 
-    async def _within_timeout(
-        self, attempt: Running, step: StepSpec, scope: StepScope, call: partial[Any]
-    ) -> Any:
-        try:
-            async with asyncio.timeout(step.timeout) as limit:
-                if step.is_async or inspect.iscoroutinefunction(call.func):
-                    return await _on_the_loop(step, scope, call)
-                return await self._in_a_thread(attempt, step, scope, call)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise TimeoutError(f"The step {step.name} ran past its {step.timeout:g} s.") from None
-
     async def _in_a_thread(
         self, attempt: Running, step: StepSpec, scope: StepScope, call: partial[Any]
     ) -> Any:
-        scope.lend_thread = Loan(self._loop, self._thread_gate)
+        scope.lend_thread = Loan(self._loop, self._gates.threads)
+        attempt.is_in_a_thread = True
         if step.around:
             work = self._threads.call_inside(step.around, scope.info(), call)
         else:
             work = self._threads.call(call)
-        if step.timeout is None and not step.around:
+        if not (step.timeout or step.heartbeat_timeout or step.around):
             value, error = await work
         else:
             value, error = await _to_its_end(work, attempt.leave_slot_to_thread())
+        attempt.is_in_a_thread = False
         if error is not None:
             raise error
         if not inspect.isawaitable(value):

@@ -37,7 +37,31 @@ ALTER TABLE tarry.past_hooks ADD COLUMN shape TEXT NOT NULL DEFAULT '';
 
 ALTER TABLE tarry.workers ADD COLUMN build TEXT NOT NULL DEFAULT '';
 ALTER TABLE tarry.workers ADD COLUMN arrival BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tarry.workers ADD COLUMN lease BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tarry.workers ADD COLUMN presence BIGINT NOT NULL DEFAULT 0;
 
 CREATE TABLE tarry.counters (name TEXT COLLATE "C" PRIMARY KEY, value BIGINT NOT NULL) WITHOUT ROWID;
 
 ALTER TABLE tarry.tokens ADD COLUMN packed_extras BYTEA;
+
+ALTER TABLE tarry.chunks ADD COLUMN step_id TEXT COLLATE "C" NOT NULL DEFAULT '';
+CREATE INDEX chunks_of_step ON tarry.chunks (step_id, seq);
+ALTER TABLE tarry.streams ADD COLUMN withdrawn BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tarry.streams ADD COLUMN withdrawals BIGINT NOT NULL DEFAULT 0;
+CREATE INDEX streams_closed ON tarry.streams (last_step) WHERE closed = 1;
+
+CREATE TABLE tarry.withdrawals (
+    run_id TEXT COLLATE "C" NOT NULL,
+    name TEXT COLLATE "C" NOT NULL,
+    number BIGINT NOT NULL,
+    first_seq BIGINT NOT NULL,
+    PRIMARY KEY (run_id, name, number)
+) WITHOUT ROWID;
+
+CREATE TABLE tarry.checkpoints (
+    run_id TEXT COLLATE "C" NOT NULL,
+    step_id TEXT COLLATE "C" NOT NULL,
+    marks BYTEA NOT NULL,
+    value BYTEA NOT NULL,
+    PRIMARY KEY (run_id, step_id)
+);
