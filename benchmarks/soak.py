@@ -91,7 +91,8 @@ class Soak:
     async def kill(self, worker):
         """Whether it was still alive."""
         worker.kill()
-        await asyncio.to_thread(worker.join)
+        while worker.is_alive():  # not join() in a thread, which races others for the exit code
+            await asyncio.sleep(0.001)
         if (code := worker.exitcode) == soak_load.POISONED:
             self.counts["deaths by poison"] += 1
         elif code != -signal.SIGKILL:
