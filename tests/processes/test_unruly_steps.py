@@ -20,7 +20,7 @@ def worker(store, folder, *options):
 async def test_each_fails_within_its_retries_and_the_worker_goes_on(store, tmp_path):
     names = ["exits", "interrupts", "cancels_itself", "exits_in_a_thread", "interrupts_in_a_thread"]
     async with tarry.connect(store), worker(store, tmp_path) as child:
-        for name in names:
+        for name in [*names, "exits_in_a_task"]:
             run = await tarry.start(unruly.call, name)
             assert type((await failure(run)).error) is tarry.RetriesExhaustedError
             assert len(await types(run, "step_started")) == 3

@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import anyio
+
 import tarry
 
 wf = tarry.Workflows(step_defaults={"max_retries": 2, "backoff": 0})
@@ -30,6 +32,14 @@ async def interrupts() -> None:
 @wf.step(timeout=30)
 def interrupts_in_a_thread() -> None:
     raise KeyboardInterrupt
+
+
+@wf.step
+async def exits_in_a_task() -> None:
+    asyncio.ensure_future(asyncio.sleep(1)).cancel()
+    async with anyio.create_task_group() as group:
+        group.start_soon(anyio.sleep_forever)
+        await asyncio.gather(exits(), interrupts())
 
 
 @wf.step

@@ -155,7 +155,7 @@ class Ledger:
 
     def _check_reaped(self, reaper, worker):
         for node in reaper.cluster.nodes:
-            if node.id == worker and node is not reaper:
+            if node.id == worker and node.context is not None:  # not starting or stopping
                 calm_for = self._timeline.now - self._timeline.stepped - node.troubled_at
                 self.expect(calm_for < 4 * SECOND, "a live worker keeps its lease", node.name)
 

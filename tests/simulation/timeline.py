@@ -152,6 +152,9 @@ class Process(asyncio.AbstractEventLoop):
     def get_task_factory(self):
         return None
 
+    def set_task_factory(self, factory):
+        pass
+
     def is_running(self):
         return True
 

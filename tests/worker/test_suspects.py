@@ -1,6 +1,7 @@
 """Steps that were cut off again and again take turns, and none is held up for ever."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.support.waiting import result, types, until
 def quick_to_suspect(monkeypatch):
     monkeypatch.setattr(deaths, "_COMPANY", (2, 1))
     monkeypatch.setattr(deaths.CutOffs, "probation", 0.05)
+    monkeypatch.setattr(deaths.CutOffs, "span", 0)
 
 
 class Crowd:
@@ -106,3 +108,13 @@ async def test_nothing_begins_beside_a_last_chance_and_a_retry_starts_afresh(
         assert await result(run) == [0]
         await result(other)
     assert began == [0]
+
+
+async def test_a_last_chance_waits_until_the_worker_has_lived_a_while(wf, worker, monkeypatch):
+    crowd = Crowd(wf, worker)
+    await crowd.cut_off(1, times=deaths.STEP_IS_ALONE_AT)
+    monkeypatch.setattr(deaths.CutOffs, "span", 0.5)
+    began = time.monotonic()
+    async with worker():
+        await until(lambda: crowd.running)
+        assert time.monotonic() > began + 0.5

@@ -18,6 +18,7 @@ from tarry.store.locations import Location
 from tarry.worker import builds, collector, forks
 from tarry.worker.lease import release
 from tarry.worker.settings import Settings
+from tarry.worker.steps import exits
 from tarry.worker.supervisor import Supervisor
 
 
@@ -83,6 +84,7 @@ class Worker(Client):
                 await stand_in.run(stand_in._adopt(self._apps))
             else:
                 stack.enter_context(collector.relaxed())
+                stack.enter_context(exits.contained())
                 self.supervisor = Supervisor(self.tokens, workflows, self._settings)
                 stack.push_async_callback(_stop, self.supervisor)
                 await self.supervisor.start()

@@ -15,7 +15,7 @@ STEP_IS_SUSPECT_AT = 3
 STEP_IS_ALONE_AT = 10
 STEP_IS_GUILTY_AT = 13
 _COMPANY = (256, 64, 16, 4, 1)
-_LEAST_PROBATION = SECOND
+_LEAST_SPAN = SECOND // 2
 
 
 class Deaths(Struct, frozen=True, omit_defaults=True):
@@ -52,9 +52,14 @@ class CutOffs(Struct, frozen=True, array_like=True, gc=False):
         return _COMPANY[min(self.count - STEP_IS_SUSPECT_AT, len(_COMPANY) - 1)]
 
     @property
+    def span(self) -> float:
+        """Seconds in which the step would kill a worker, if it is the culprit."""
+        return max(self.longest, _LEAST_SPAN) / SECOND
+
+    @property
     def probation(self) -> float:
         """Seconds, after which an attempt that is still running is probably not the culprit."""
-        return max(3 * self.longest, _LEAST_PROBATION) / SECOND
+        return 3 * self.span
 
 
 NO_CUT_OFFS = CutOffs()

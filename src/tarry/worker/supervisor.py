@@ -82,11 +82,16 @@ class Supervisor:
         store = self._store
         store.switchboard.listen(RunAlert, store.id, self.residents.on_alert)
         await self.lease.renew()
-        await self._membership.look()
         # In a task of its own, as the caller may enter and leave a worker from different tasks.
         started = anyio.Event()
         self._supervising = self.runner.sentinel = store.loop.create_task(self._supervise(started))
         await started.wait()
+        await self._membership.look()
+        self._start_job("membership", self._membership.serve)
+        self._start_job("intake", self._intake.serve)
+        self._start_job("revival", self._revival.serve)
+        self._start_job("sweep", self._sweep.serve)
+        self._start_job("backlog", partial(measure_backlog, store, self.workflows))
         await self._start_schedules()
         self._watchdog.start()
         logs.get_logger().info("worker_started", worker_id=store.id, store=store.backend.name)
@@ -105,11 +110,6 @@ class Supervisor:
         async with anyio.create_task_group() as self._jobs:
             self._start_job("lease", self.lease.serve)
             self._start_job("standby", self.lease.stand_by)
-            self._start_job("membership", self._membership.serve)
-            self._start_job("intake", self._intake.serve)
-            self._start_job("revival", self._revival.serve)
-            self._start_job("sweep", self._sweep.serve)
-            self._start_job("backlog", partial(measure_backlog, self._store, self.workflows))
             started.set()
 
     async def _start_schedules(self) -> None:

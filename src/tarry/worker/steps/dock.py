@@ -37,6 +37,7 @@ class Dock:
         self._store, self._loop, self._running = store, store.loop, running
         self._waiting: list[tuple[int, int, Seat]] = []
         self._order = count()
+        self._opened_at = self._loop.time()
         self._seated: dict[Seat, None] = {}
         self._look: asyncio.TimerHandle | None = None
         self._quiet_by: float | None = None  # while it waits for other attempts to end
@@ -97,6 +98,9 @@ class Dock:
             return len(self._seated) < min(each.cut_offs.company for each in (seat, *self._seated))
         if seat.cut_offs.count < deaths.STEP_IS_ALONE_AT:
             return True
+        # Workers that die young for another reason must do so with the suspect not running.
+        if now < self._opened_at + min(seat.cut_offs.span, _LONGEST_BAR_SECONDS):
+            return False
         seconds = min(seat.cut_offs.probation, _LONGEST_BAR_SECONDS)
         if self._quiet_by is None:  # starts that are on their way to the store are yet to show
             self._quiet_by = now + seconds
