@@ -1,4 +1,4 @@
-"""Keeps `SystemExit` and `KeyboardInterrupt` in a task that a step has made from ending the loop."""
+"""Keeps `SystemExit` or `KeyboardInterrupt` in a step's own task from ending the loop."""
 
 import asyncio
 from collections.abc import Coroutine, Generator, Iterator
@@ -32,6 +32,9 @@ class _Contained(Coroutine[Any, Any, Any]):
 
     def throw(self, *error: Any) -> Any:
         return self._resume(self._inner.throw, *error)
+
+    def close(self) -> None:
+        self._inner.close()
 
     @staticmethod
     def _resume(method: Any, *given: Any) -> Any:
