@@ -407,3 +407,56 @@ async def test_a_cancel_whose_first_flush_fails_still_reaches_the_children(wf, w
         await run.cancel()
         await cancellation(tarry.get_run(hook.run_id))
         assert met == ["fail"]
+
+
+@pytest.mark.parametrize("resident", [0, 1000])
+@pytest.mark.parametrize("fails", ["before the cancel", "of the cancel"])
+async def test_a_task_group_that_fails_does_not_swallow_the_cancel(
+    wf, store, do, done, latch, fails, resident
+):
+    async def cleans_up():
+        try:
+            await tarry.sleep("1h")
+        finally:
+            await do("release", True)
+            raise LookupError
+
+    async def refuses():
+        if fails == "before the cancel":
+            raise LookupError
+
+    @wf.workflow
+    async def order() -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(cleans_up())
+                group.create_task(refuses())
+        except* LookupError:
+            pass
+        await do("ship")
+        await tarry.sleep("30 days")
+
+    async with tarry.Worker(wf, store, max_resident=resident):
+        run = await tarry.start(order)
+        await until_logged(run, "step_started" if fails == "before the cancel" else "wait_created")
+        await run.cancel()
+        await until_logged(run, "cancel_requested")
+        latch.open()
+        await cancellation(run)
+    assert done == ["release"]
+
+
+async def test_a_step_that_was_given_up_does_not_hold_up_a_cancel(wf, worker, do, done, latch):
+    @wf.workflow
+    async def order() -> None:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(do("charge", True), 0.2)
+        await Note.wait("t")
+
+    async with worker():
+        run = await tarry.start(order)
+        await until_logged(run, "hook_created")
+        await run.cancel()
+        await cancellation(run)
+        assert done == []
+        latch.open()

@@ -245,6 +245,27 @@ async def test_a_run_that_would_only_be_repeated_starts_no_other(wf, worker, dra
         assert (await drain())[-1] == 1
 
 
+async def test_a_post_that_goes_back_expired_starts_no_run(wf, worker, skip_time):
+    @wf.workflow
+    async def flow() -> int:
+        async with Job.wait("t") as hook:
+            await Note.wait("gate")
+            return (await hook).number
+
+    async with worker():
+        await post(0, 1, start=flow.bind(), ttl="1m")
+        run = tarry.get_run((await tarry.get_hook_by_token("gate", wait=20)).run_id)
+        await until(lambda: has_both(run))
+        skip_time("2m")
+        await Note().resume("gate")
+        assert await result(run) == 0
+        assert len(await listed()) == 1
+
+
+async def has_both(run):
+    return len(await types(run, "hook_received")) == 2
+
+
 async def test_an_expired_post_no_longer_counts_towards_the_limit(
     worker, store, drain, warned, skip_time, monkeypatch
 ):

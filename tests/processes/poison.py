@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import sys
 import time
 
 import tarry
@@ -32,6 +33,12 @@ def deadly_thread() -> None:
     _UNSEEN["die"]()
 
 
+@wf.step(max_retries=None)
+async def exiting() -> None:
+    asyncio.get_running_loop().call_later(0.02, sys.exit, 3)
+    await asyncio.sleep(600)
+
+
 @wf.step
 async def blocking() -> None:
     app.record("blocking")
@@ -57,4 +64,6 @@ async def deadly_body(after: str) -> None:
         await healthy(0)
     elif after == "a payload":
         await app.Note.wait("poison")
+    elif after == "an interrupt":
+        raise KeyboardInterrupt
     _UNSEEN["die"]()

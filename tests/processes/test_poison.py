@@ -39,7 +39,7 @@ async def neighbours(count):
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("deadly", 1000), ("deadly_thread", 30), ("blocking", 30)]
+    ("name", "count"), [("deadly", 1000), ("deadly_thread", 30), ("blocking", 30), ("exiting", 30)]
 )
 async def test_a_step(cluster, name, count):
     run = await tarry.start(poison.in_a_step, name)
@@ -50,7 +50,9 @@ async def test_a_step(cluster, name, count):
     assert verdict == f"The step {name} killed or blocked 13 workers in a row as it ran."
 
 
-@pytest.mark.parametrize(("after", "count"), [("nothing", 1000), ("a step", 30), ("a payload", 30)])
+@pytest.mark.parametrize(
+    ("after", "count"), [("nothing", 1000), ("a step", 30), ("a payload", 30), ("an interrupt", 5)]
+)
 async def test_a_body(cluster, after, count):
     await Note(1).post("poison")
     run = await tarry.start(poison.deadly_body, after)

@@ -2,6 +2,8 @@
 
 import asyncio
 import multiprocessing
+import os
+import re
 import sys
 import time
 from contextlib import suppress
@@ -58,6 +60,50 @@ def ends_its_children() -> list[int]:
         child.terminate()
         child.join(20)
     return [child.exitcode for child in children]
+
+
+def _fork_and_exit() -> int:
+    if (pid := os.fork()) == 0:
+        sys.exit(7)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+@wf.step
+async def forks_on_the_loop() -> int:
+    return _fork_and_exit()
+
+
+wf.step(name="forks_in_a_thread")(_fork_and_exit)
+wf.step(name="forks_in_a_process", process=True)(_fork_and_exit)
+
+
+class ExitingError(Exception):
+    def __str__(self):
+        sys.exit(0)
+
+
+@wf.step
+async def exits_in_its_message() -> None:
+    raise ExitingError
+
+
+@wf.step(timeout=0.1, max_retries=0)
+async def blocks_past_its_timeout() -> None:
+    time.sleep(600)
+
+
+@wf.step
+async def blocks_at_first() -> int:
+    Path("began").touch()
+    if (attempt := tarry.get_step_metadata().attempt) == 1:
+        time.sleep(600)
+    return attempt
+
+
+@wf.step
+async def holds_the_gil() -> None:
+    Path("began").touch()
+    re.match(r"(a+)+$", "a" * 100 + "b")
 
 
 @wf.step

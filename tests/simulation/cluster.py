@@ -97,15 +97,18 @@ class Node(Process):
     def pause(self):
         self.frozen = True
         seconds = self.cluster.random.choice((0.1, 0.6, 1.6, 1.6, 2)) * LEASE_SECONDS
-        self.troubled_at = self.timeline.now + seconds * SECOND
+        self.troubled_at = max(self.troubled_at, self.timeline.now + seconds * SECOND)
         self.cluster.director.call_later(seconds, self.thaw)
 
     def clock_step(self):
         self.timeline.step_the_clock(round(1.5 * LEASE_SECONDS * SECOND))
+        for node in self.cluster.nodes:  # between a permit and its use, say
+            node.delayed_until = max(node.delayed_until, self.timeline.now - self.timeline.stepped)
 
     def outage(self):
         seconds = self.cluster.random.choice((0.1, 0.5, 1.5, 3)) * LEASE_SECONDS
-        self.troubled_at = self.cut_off_until = self.timeline.now + seconds * SECOND
+        self.cut_off_until = self.timeline.now + seconds * SECOND
+        self.troubled_at = max(self.troubled_at, self.cut_off_until)
 
 
 class Cluster:

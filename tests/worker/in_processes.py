@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import subprocess
+import sys
 import time
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from pydantic import BaseModel
 import tarry
 
 wf = tarry.Workflows(step_defaults={"process": True, "backoff": 0, "max_retries": 1})
+_left = []
 
 
 class Order(BaseModel):
@@ -54,6 +56,27 @@ def decorated(session: str, n: int) -> str:
 @wf.step(reraise=True, retry_if=lambda error: not isinstance(error, DeclinedError))
 def declines() -> None:
     raise DeclinedError(tarry.get_step_metadata().attempt)
+
+
+@wf.step(retry_if=lambda error: isinstance(error, OSError) and error.link.isatty() is False)
+def raises_a_local_class(base: str) -> None:
+    class LocalError({"fatal": tarry.FatalError, "passing": OSError}[base]):
+        link = sys.__stdin__
+
+    raise LocalError("no")
+
+
+async def _later(path: str) -> None:
+    await asyncio.sleep(0.05)
+    Path(path).touch()
+    sys.exit(5)
+
+
+@wf.step
+async def leaves_a_task(path: str) -> int:
+    _left.append(asyncio.create_task(_later(path)))
+    sys.stdout.close()
+    return os.getpid()
 
 
 @wf.step

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 import subprocess
 import sys
 
@@ -8,7 +9,7 @@ import pytest
 
 import tarry
 from tarry.testing import Environment
-from tarry.worker.steps.processes import cores
+from tarry.worker.steps.processes import Child, cores
 from tests.support.commands import process
 from tests.support.composing import cancellation, failure
 from tests.support.waiting import result, until
@@ -46,6 +47,29 @@ async def test_values_errors_and_logs_cross_and_children_are_reused(store, caplo
         assert await result(await start("pid")) in pids
     assert ("shop", 30, "doubling 100%") in caplog.record_tuples
     await until_ended(pids)
+
+
+@pytest.mark.parametrize(("base", "attempts"), [("fatal", "1 attempt"), ("passing", "2 attempts")])
+async def test_a_retry_is_decided_on_the_error_itself(sqlite_store, base, attempts):
+    async with tarry.Worker(app.wf, sqlite_store):
+        assert f"after {attempts}:" in str(await failure(await start("raises_a_local_class", base)))
+
+
+async def test_a_task_that_a_step_leaves_goes_on_and_harms_no_other(sqlite_store, tmp_path):
+    async with tarry.Worker(app.wf, sqlite_store):
+        pid = await result(await start("leaves_a_task", str(tmp_path / "later")))
+        await until((tmp_path / "later").exists)
+        assert await result(await start("pid")) == pid
+
+
+async def test_sigterm_does_not_end_a_child_that_is_starting():
+    child = Child()
+    try:
+        os.kill(child._process.pid, signal.SIGTERM)
+        await child.load(app.pid, "unused.db")
+        assert child.suits(app.pid)
+    finally:
+        await child.end()
 
 
 async def test_a_crash_is_an_ordinary_failed_attempt(store):

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 import threading
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -142,6 +143,9 @@ def bare_generator(info):
         *({"step_defaults": each} for each in ({"retries": 1}, {"name": "x"}, ["timeout"])),
         *({"step_defaults": {name: "soon"}} for name in ("retry_for", "retry_if", "max_retries")),
         {"step_defaults": {"retry_if": OSError}},
+        *({"step_defaults": {name: "no"}} for name in ("reraise", "cancellable")),
+        *({"step_defaults": {name: asyncio.sleep}} for name in ("retry_if", "backoff")),
+        {"step_defaults": {"retry_for": -1}},
         *({"around_step": each} for each in (print, [7], [bare_generator])),
     ],
 )
@@ -253,3 +257,26 @@ async def test_a_thread_that_waits_for_tarry_lets_another_begin(wf, worker, stor
     async with worker(max_threads=1) as one:
         assert await result(await tarry.start(flow, 3)) == 3
         assert one.supervisor.gates.threads.take(print, 5) == 1
+
+
+def test_a_misspelt_option_is_refused_by_name(wf):
+    with pytest.raises(tarry.UsageError, match=r"'max_retry'.*max_retries"):
+        wf.step(max_retry=1)
+
+
+@pytest.mark.parametrize("option", ["retry_if", "backoff"])
+@pytest.mark.parametrize("mistake", [sys.exit, lambda given: given.missing])
+async def test_a_mistake_in_an_options_function_fails_the_step_by_name(wf, option, mistake):
+    @wf.step(**{option: mistake})
+    async def charge() -> None:
+        raise ConnectionError
+
+    @wf.workflow
+    async def order() -> None:
+        await charge()
+
+    async with Environment(wf):
+        with pytest.raises(
+            tarry.WorkflowRunFailedError, match=f"{option} failed on its Connection"
+        ):
+            await (await tarry.start(order)).return_value()

@@ -1,6 +1,7 @@
 """The commands that run until they are stopped: `worker` and `ui`."""
 
 import asyncio
+import faulthandler
 import importlib
 import importlib.util
 import os
@@ -149,6 +150,8 @@ class _StopSignal:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         self._deadline.start()
+        # That thread needs the GIL, which a step may hold.
+        faulthandler.dump_traceback_later(min(self._deadline.interval + 0.5, 2**31), exit=True)
         loops_handler(number, frame)
 
     async def interrupts(self, work: Callable[[], Awaitable[object]]) -> bool:

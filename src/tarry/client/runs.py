@@ -160,12 +160,15 @@ async def _events(client: Client, run_id: str) -> list[AnyEvent]:
 
 
 async def _ending(client: Client, run_id: str) -> events.Ending:
+    asked_at = client.store.clock.now()
     with client.store.switchboard.watch((RunLeft, run_id)) as watch:
         if client.has_in_memory(run_id):
             await watch.wait()
         while True:
-            left = watch.first(RunLeft)
-            if ending := (left and left.ending) or await reading.ending(client.store, run_id):
+            # Word of an earlier ending may come late, when the run has since been revived.
+            if (left := watch.first(RunLeft)) and left.ending and left.ending.time >= asked_at:
+                return left.ending
+            if ending := await reading.ending(client.store, run_id):
                 return ending
             await watch.wait()
 

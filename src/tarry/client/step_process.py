@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any
@@ -24,7 +24,7 @@ from tarry.errors import EntityConflictError, FatalError
 from tarry.runtime.current import StepScope, Stream, StreamVerb, step_scope
 from tarry.runtime.specs import IN_PROCESSES, StepSpec
 from tarry.worker import forks
-from tarry.worker.steps import talk
+from tarry.worker.steps import exits, talk
 
 # A burst of heartbeats goes out at once, so that a crash loses none. A longer one is thinned.
 _BEATS_IN_A_BURST = 64
@@ -47,6 +47,9 @@ class _Line:
 
     def say(self, message: talk.Message) -> None:
         self._socket.sendall(talk.encode(message))
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def hear(self) -> Any:
         length = int.from_bytes(self._incoming.read(talk.LENGTH_BYTES))
@@ -146,8 +149,18 @@ class _Steps:
         self._line = line
         self._loaded: dict[object, StepSpec] = {}
         self._runner = asyncio.Runner()  # one loop for all, as a module's clients may keep to it
+        self._has_loop = False
+        self._exit = ExitStack()
 
-    def load(self, load: talk.Load) -> bytes:
+    def next_message(self) -> Any:
+        """Meanwhile the tasks that async steps have left go on, as they would in the worker."""
+        if self._has_loop and asyncio.all_tasks(loop := self._runner.get_loop()):
+            loop.add_reader(self._line, loop.stop)
+            loop.run_forever()
+            loop.remove_reader(self._line)
+        return self._line.hear()
+
+    def load(self, load: talk.Load) -> talk.Done:
         address, sys.argv = load.address, load.argv
         if Client.on_demand is None:
             Client.on_demand = SyncClient(load.store).opened
@@ -173,29 +186,44 @@ class _Steps:
                 )
             step = StepSpec(function, load.name, None, Signature.of(function, load.name, {}))
         self._loaded[address, load.full_name] = step
-        return b""
+        return talk.Done()
 
-    def call(self, call: talk.Call) -> bytes:
+    def call(self, call: talk.Call) -> talk.Done:
         step, outlet = self._loaded[call.address, call.full_name], _Outlet(self._line)
         scope = StepScope(*call.scope)
         scope.outlet, scope.lend_thread = outlet, outlet.lend
         step_scope.set(scope)
         try:
             args, kwargs = step.form_spelt(call.spelling).decode(call.arguments)
-            work = partial(self._to_its_end, partial(step.function, *args, **kwargs))
+            function = partial(step.function, *args, **kwargs)
+            work = partial(forks.call_unforked, partial(self._to_its_end, function))
             value = _inside(step, scope, outlet, work) if step.around else work()
-            return step.signature.result.encode(value, f"{step.name}() result")
+            return talk.Done(step.signature.result.encode(value, f"{step.name}() result"))
+        except BaseException as error:
+            return talk.Done(failure=failures.capture(error), judgement=step.retries.judge(error))
         finally:
             outlet.close()
 
     def _to_its_end(self, function: Callable[[], Any]) -> Any:
         if inspect.isawaitable(value := function()):
-            return self._runner.run(_await(value), context=copy_context())
+            if not self._has_loop:
+                self._has_loop = True
+                self._exit.enter_context(exits.contained(self._runner.get_loop()))
+            result, error = self._runner.run(_result_of(value), context=copy_context())
+            if error is not None:
+                raise error
+            return result
         return value
 
 
-async def _await(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+async def _result_of(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | None]:
+    own = forks.generation
+    try:
+        return await awaitable, None
+    except BaseException as error:
+        if own != forks.generation:
+            forks.end_child(error)
+        return None, error
 
 
 def _inside(step: StepSpec, scope: StepScope, outlet: _Outlet, work: Callable[[], Any]) -> Any:
@@ -215,6 +243,8 @@ def _end_with_the_worker(lifeline: int) -> None:
     os.set_inheritable(lifeline, False)
     threading.Thread(target=watch, daemon=True).start()
     # On Linux this signal ends it even while a step holds the GIL.
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
@@ -223,14 +253,16 @@ def serve(descriptor: int, lifeline: int) -> None:
     _end_with_the_worker(lifeline)
     # A supervisor may signal every process of a service. The worker decides when this one stops.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     steps = _Steps(line := _Line(descriptor))
     with forks.kept_apart():
         while True:
-            message = line.hear()
+            message = steps.next_message()
             act: Any = steps.load if isinstance(message, talk.Load) else steps.call
             try:
-                done = talk.Done(Context().run(act, message))
+                done = Context().run(act, message)
             except BaseException as error:
                 done = talk.Done(failure=failures.capture(error))
-            sys.stdout.flush()
+            with suppress(ValueError, OSError):  # the step may have closed it
+                sys.stdout.flush()
             line.say(done)

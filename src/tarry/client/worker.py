@@ -84,7 +84,7 @@ class Worker(Client):
                 await stand_in.run(stand_in._adopt(self._apps))
             else:
                 stack.enter_context(collector.relaxed())
-                stack.enter_context(exits.contained())
+                stack.enter_context(exits.contained(self.store.loop))
                 self.supervisor = Supervisor(self.tokens, workflows, self._settings)
                 stack.push_async_callback(_stop, self.supervisor)
                 await self.supervisor.start()

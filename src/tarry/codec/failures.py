@@ -96,7 +96,7 @@ def _slots(error: BaseException) -> dict[str, Any]:
 def _message(error: BaseException) -> str:
     try:
         return str(error)
-    except Exception:
+    except (Exception, SystemExit):
         return f"<unprintable {type(error).__name__}>"
 
 
@@ -186,6 +186,6 @@ def _rebuild(failure: Failure) -> BaseException | None:
             with suppress(TarryError, AttributeError):
                 _set(error, name, _read(data, roster))
         str(error)
-    except Exception:  # the class needs state that could not be stored
+    except (Exception, SystemExit):  # the class needs state that could not be stored
         return None
     return error

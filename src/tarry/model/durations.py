@@ -63,7 +63,10 @@ def parse(duration: Duration) -> Span:
 
 def length_in_seconds(what: str, duration: Duration) -> float:
     """For settings that are used again and again, where a moment makes no sense."""
-    span = parse(duration)
+    try:
+        span = parse(duration)
+    except UsageError as error:
+        raise UsageError(f"{what}: {error}") from None
     if span.is_moment:
         raise UsageError(f"{what} must be a length of time, not a datetime.")
     return span.micros / SECOND

@@ -87,7 +87,10 @@ def heartbeat(checkpoint: Any = None) -> None:
     """
     scope = None if body_or_none() else step_scope.get()
     if scope is None:
-        raise ContextError("heartbeat() works only in a step.")
+        raise ContextError(
+            "heartbeat() works only in a step. Give a thread of its own the step's context, "
+            "as with contextvars.copy_context().run."
+        )
     if scope.outlet is not None:  # a step that is called plainly has no worker
         scope.outlet.beat(None if checkpoint is None else homes.encode(checkpoint, "checkpoint"))
 

@@ -121,18 +121,17 @@ class Body:
         """Runs the tasks that the latest event has woken, until the body suspends again."""
         journal = self.journal
         if journal.frozen:
-            if not self.steps.running:
+            if not self.steps.hold_up_a_cancel:
                 journal.thaw()
                 if self._main is not None and not journal.finished:
-                    # Python 3.11's wait_for drops a cancel that a result has overtaken.
-                    self._run(self._main.cancel, is_ahead=journal.format > 1)
+                    self._run(self._main.cancel, is_sure=journal.format > 1)
         elif not journal.finished:
             self._run()
 
-    def _run(self, first: Callable[[], object] | None = None, *, is_ahead: bool = False) -> None:
+    def _run(self, first: Callable[[], object] | None = None, *, is_sure: bool = False) -> None:
         try:
-            if first is not None and is_ahead:
-                self.journal.loop.run_ahead(first)
+            if first is not None and is_sure:
+                self.journal.loop.deliver_cancel(first)
                 first = None
             self.journal.loop.run(first)
             if self._main is not None and self._main.done() and not self.journal.finished:

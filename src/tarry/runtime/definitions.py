@@ -256,6 +256,7 @@ class Workflows:
         frame = sys._getframe(2)
         scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         if kind is Step:
+            _check_step_options("A step", options)
             options |= {"in_class_body": "__qualname__" in scope, "around": self._around_step}
 
         def register(function: Any) -> Any:
@@ -307,17 +308,22 @@ def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(defaults, Mapping):
         raise UsageError(f"step_defaults takes a dict of step options, not {defaults!r:.80}.")
     if defaults:
-        parameters = inspect.signature(StepSpec).parameters.values()
-        known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-        known -= {"aliases", "around", "in_class_body", "address"}
-        for name in defaults.keys() - known:
-            raise UsageError(f"step_defaults has no option {name!r}: {', '.join(sorted(known))}.")
+        _check_step_options("step_defaults", defaults)
 
         async def sample() -> None: ...
 
         tried: dict[str, Any] = {**defaults, "process": False}
         StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **tried)
     return dict(defaults)
+
+
+def _check_step_options(what: str, options: Mapping[str, Any]) -> None:
+    if options:
+        parameters = inspect.signature(StepSpec).parameters.values()
+        known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
+        known -= {"aliases", "around", "in_class_body", "address"}
+        for name in options.keys() - known:
+            raise UsageError(f"{what} has no option {name!r}: {', '.join(sorted(known))}.")
 
 
 def _check_around(given: Iterable[AroundStep]) -> tuple[AroundStep, ...]:

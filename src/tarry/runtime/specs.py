@@ -134,6 +134,13 @@ class StepSpec:
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
         self._wrapped: dict[Signature, Wrapped] = {}
         self.around = around
+        for option, value in {
+            "reraise": reraise,
+            "process": process,
+            "cancellable": cancellable,
+        }.items():
+            if value not in (True, False, None):
+                raise UsageError(f"{option} takes True or False, not {value!r:.80}.")
         if max_retries is ...:
             max_retries = _DEFAULT_RETRIES if retry_for is None else None
         self.retries = RetryPolicy(max_retries, backoff, retry_for, retry_if, reraise)

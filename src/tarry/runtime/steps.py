@@ -1,7 +1,7 @@
 """A body's calls of steps, and what their events do."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from tarry.codec import failures
@@ -59,17 +59,22 @@ class StepCall:
 
 
 class StepCalls:
-    __slots__ = ("_journal", "changed", "open", "running")
+    __slots__ = ("_given_up", "_journal", "changed", "open", "running")
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.open: dict[int, StepCall] = {}  # with no result or failure yet
         self.running = 0
+        self._given_up: Sequence[StepCall] = ()  # running, when the cancel came
         self.changed: dict[int, StepCall] = {}
 
     @property
     def has_work(self) -> bool:
         return bool(self.running or self.changed)
+
+    @property
+    def hold_up_a_cancel(self) -> bool:
+        return self.running > sum(call.running for call in self._given_up)
 
     def take_changed(self) -> list[StepCall]:
         """The calls that have come to need an attempt, or have been given up."""
@@ -196,6 +201,9 @@ class StepCalls:
             call.cut_offs = NO_CUT_OFFS
 
     def on_cancel_requested(self) -> None:
+        if self._journal.format > 1:
+            left = (call for call in self.open.values() if call.abandoned and call.running)
+            self._given_up = [call for call in left if not call.step.cancellable]
         for call in self.open.values():
             if call.step.cancellable and call.running:
                 self._abandon(call)

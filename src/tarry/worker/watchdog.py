@@ -1,7 +1,8 @@
-"""A thread that names the code which blocks a worker's loop, and stops a body that hangs it."""
+"""A thread that names the code which blocks a worker's loop, and stops what hangs it."""
 
 import asyncio
 import ctypes
+import signal
 import sys
 import threading
 import time
@@ -13,16 +14,15 @@ from tarry import logs
 from tarry.actors.run.actor import RunActor, at_work
 from tarry.errors import StoreError
 from tarry.runtime import sites
-from tarry.store.rules.blame import RecordHang
+from tarry.store.rules.blame import IsMember, RecordHang
 from tarry.store.store import Store, call_apart
 from tarry.worker.crowding import Crowding
+from tarry.worker.steps import attempt
+from tarry.worker.steps.time_limits import HungError
 
 _BLOCKED_SECONDS = 1.0
 _LOOK_SECONDS = 0.25
-
-
-class HungError(BaseException):
-    """Raised inside a body that has run for a whole lease without suspending."""
+_NUDGE = signal.SIGURG  # ignored by default. With a handler, it ends a call that waits
 
 
 class Watchdog:
@@ -36,6 +36,9 @@ class Watchdog:
         self._answered = True
 
     def start(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(_NUDGE) == signal.SIG_DFL:
+            signal.signal(_NUDGE, _on_nudge)
         threading.Thread(target=self._watch, name="tarry-watchdog", daemon=True).start()
 
     def stop(self) -> None:
@@ -67,12 +70,16 @@ class Watchdog:
                     return
                 continue
             missed += 1
-            working = at_work(self._stack())
-            looks_at_same, seen = looks_at_same + 1 if working == seen else 1, working
+            working = at_work(stack := self._stack())
+            blocker = working or attempt.at_work(stack)
+            looks_at_same, seen = looks_at_same + 1 if blocker == seen else 1, blocker
             if missed == _BLOCKED_SECONDS / _LOOK_SECONDS - 1:
                 self._warn(working[0] if working else None)
-            if working is not None and looks_at_same * _LOOK_SECONDS >= self._hung_seconds:
-                self._interrupt(working)
+            if blocker is not None and looks_at_same * _LOOK_SECONDS >= self._hung_seconds:
+                if isinstance(blocker, tuple):
+                    self._interrupt_body(blocker)
+                else:
+                    self._interrupt_step(blocker)
                 looks_at_same = 0
 
     def _stack(self) -> FrameType | None:
@@ -83,7 +90,7 @@ class Watchdog:
             run = {"run_id": actor.run_id, "workflow": actor.workflow} if actor else {}
             logs.warn("loop_blocked", at=sites.describe_stack(frame), **run)
 
-    def _interrupt(self, working: tuple[RunActor, FrameType]) -> None:
+    def _interrupt_body(self, working: tuple[RunActor, FrameType]) -> None:
         actor, _ = working
         logs.get_logger().error("workflow_hung", run_id=actor.run_id)
         # Recorded from here, as a body that is stuck outside Python never lets the loop do it.
@@ -91,6 +98,24 @@ class Watchdog:
             asyncio.run(call_apart(self._store.backend, RecordHang(actor.run_id)))
         if at_work(self._stack()) == working:
             actor.blame_for_hang()
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(self._loop_thread), ctypes.py_object(HungError)
-            )
+            self._raise_in_the_loop()
+
+    def _interrupt_step(self, blocker: attempt.Attempt) -> None:
+        """Only once its result would be of no use, as it may simply be slow."""
+        store, is_of_use = self._store, not blocker.is_overdue
+        with suppress(StoreError):
+            is_of_use = is_of_use and asyncio.run(call_apart(store.backend, IsMember(store.id)))
+        if not is_of_use and attempt.at_work(self._stack()) is blocker:
+            logs.get_logger().error("step_hung", run_id=blocker.run_id, step=blocker.step.name)
+            self._raise_in_the_loop()
+
+    def _raise_in_the_loop(self) -> None:
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(self._loop_thread), ctypes.py_object(HungError)
+        )
+        if signal.getsignal(_NUDGE) is _on_nudge:
+            signal.pthread_kill(self._loop_thread, _NUDGE)
+
+
+def _on_nudge(number: int, frame: FrameType | None) -> None:
+    """Python raises the pending error as soon as it runs any code, such as this."""

@@ -136,6 +136,7 @@ class RunActor:
         if isinstance(error, holding.REFUSALS):
             return Cue.REFUSED
         if not isinstance(error, Exception):
+            self._trial = None  # the body has not come through it
             self.dismiss()
             raise error
         logs.error("run_set_aside", error, run_id=self.run_id)

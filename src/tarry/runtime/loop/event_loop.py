@@ -4,7 +4,7 @@ import asyncio
 import sys
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextvars import Context, copy_context
 from itertools import filterfalse
 from typing import Any, Protocol
@@ -37,6 +37,8 @@ running = _Running()  # asyncio's own answer costs a system call
 class Loop(asyncio.AbstractEventLoop):
     """Runs one body's tasks in a fixed order, inside a callback of the real loop."""
 
+    _groups: Sequence[internals.OpenGroup] = ()  # as the run's cancel found them
+
     def __init__(self, owner: Owner, salt: int) -> None:
         self._owner = owner
         self.ready: deque[Handle] = deque()
@@ -66,14 +68,27 @@ class Loop(asyncio.AbstractEventLoop):
             internals.set_running_loop(outer)
             running.owner = outer_owner
 
-    def run_ahead(self, first: Callable[[], object]) -> None:
-        """Runs `first` and all that follows from it, before the callbacks that are ready."""
+    def deliver_cancel(self, cancel: Callable[[], object]) -> None:
+        """Runs all that follows from it before the callbacks that are ready.
+
+        Python 3.11's wait_for drops a cancel that a result has overtaken.
+        """
         waiting = [*self.ready]
         self.ready.clear()
+        self._groups = internals.groups_that_may_drop_a_cancel(self._tasks)
         try:
-            self.run(first)
+            self.run(cancel)
         finally:
             self.ready.extend(waiting)
+        self._groups = [group for group in self._groups if group.was_cancelled]
+
+    def _renew_dropped_cancel(self) -> None:
+        """At the task's next wait, once it has dealt with the errors that took its place."""
+        task = asyncio.current_task(self)
+        dropped = [each for each in self._groups if each.parent is task and each.has_dropped_it]
+        if task is not None and dropped and sys.exception() is None:
+            self._groups = [each for each in self._groups if each not in dropped]
+            task.cancel()
 
     def _run_ready(self) -> None:
         ready, rounds = self.ready, 0
@@ -149,6 +164,8 @@ class Loop(asyncio.AbstractEventLoop):
     def new_future(self) -> Future:
         if self.closed:
             self.refuse_if_closed()
+        if self._groups:
+            self._renew_dropped_cancel()
         future = Future(loop=self)
         self._rank = future.rank = self._rank + 1
         return future

@@ -9,7 +9,7 @@ wrongly.
 import asyncio
 import platform
 import sys
-from collections.abc import Callable, Collection, Coroutine, Generator
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from types import FrameType
@@ -84,6 +84,33 @@ def unwrapped(coro: Any) -> Any:
     (awaitable,) = (getattr(coro, "cr_frame", None) or coro.gi_frame).f_locals.values()
     coro.close()
     return awaitable
+
+
+class OpenGroup:
+    """A `TaskGroup` that a cancel is about to come to."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self._errors = group, group._errors
+        self.parent: asyncio.Task[Any] = group._parent_task
+        self._cancels: int = self.parent.cancelling()
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self.parent.cancelling() > self._cancels
+
+    @property
+    def has_dropped_it(self) -> bool:
+        return bool(self._errors and self._group._exiting and not self._group._tasks)
+
+
+def groups_that_may_drop_a_cancel(tasks: Iterable[Any]) -> list[OpenGroup]:
+    """Before Python 3.13, a group whose tasks have failed raises their errors in its place."""
+    if sys.version_info >= (3, 13):
+        return []
+    callbacks = (callback for task in tasks for callback, _ in task._callbacks or ())
+    owners = (getattr(callback, "__self__", None) for callback in callbacks)
+    groups = dict.fromkeys(each for each in owners if isinstance(each, asyncio.TaskGroup))
+    return [*map(OpenGroup, groups)]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from tarry.store.rows import RunRow
+from tarry.store.rows import RunRow, WorkerRow
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -17,6 +17,15 @@ class RecordHang(Request[None]):
     def apply(self, tx: Tx) -> None:
         if run := tx.get(RunRow, self.run_id):
             run.set_extras(hangs=run.extras().hangs + 1)
+
+
+class IsMember(Request[bool]):
+    """Whether the worker has not been given up for dead."""
+
+    worker: str
+
+    def apply(self, tx: Tx) -> bool:
+        return tx.get(WorkerRow, self.worker) is not None
 
 
 class NoteDeaths(Request[None]):

@@ -59,7 +59,7 @@ def _put(
     data = encode(event)
     tx.add((row.token, seq), HeldRow(row.token, seq, accepted_at or tx.now, expires_at, data))
     row.held_bytes += tx.bulk.size_of(data)
-    if event.post is not None and event.post.starts and not row.extras().wants_a_run:
+    if event.post and event.post.starts and expires_at > tx.now and not row.extras().wants_a_run:
         row.set_extras(wants_a_run=True)
 
 

@@ -1,13 +1,17 @@
 """One attempt at a step, from the moment it has a slot until its outcome is committed."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
+from types import FrameType
 
 from tarry.model import events
-from tarry.model.deaths import CutOffs
+from tarry.model.clock import SECOND
+from tarry.model.deaths import NO_DEATHS, CutOffs
 from tarry.runtime.current import StepScope, step_scope
 from tarry.runtime.specs import CallForm, needs_its_body
 from tarry.runtime.steps import StepCall
+from tarry.worker import forks
 from tarry.worker.steps.dock import Seat
 from tarry.worker.steps.gates import Gate
 from tarry.worker.steps.outcomes import Ended, Outcome, Stop
@@ -21,7 +25,7 @@ class Attempt:
     __slots__ = (
         *("_begun", "_gate", "_on_outcome", "_runner", "_scope", "_stop", "_task", "_used", "op"),
         *("_lease_term", "_tried_since", "key", "needs_its_body", "outcome", "reserved_at", "step"),
-        *("is_in_a_thread", "outlet", "seat"),
+        *("_cut_offs", "is_in_a_thread", "outlet", "seat"),
     )
 
     def __init__(
@@ -44,6 +48,7 @@ class Attempt:
         self.key = (call.op, call.starts + (not call.running))
         self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
         self._tried_since = call.tried_since or reserved_at
+        self._cut_offs = call.cut_offs
         self._task: asyncio.Task[None] | None = None
         self._begun = False
         self._stop: Stop | None = None
@@ -57,6 +62,11 @@ class Attempt:
     @property
     def run_id(self) -> str:
         return self._scope.run_id
+
+    @property
+    def is_overdue(self) -> bool:
+        seconds = (self._runner.clock.now() - self.reserved_at) / SECOND
+        return self.step.timeout is not None and seconds > self.step.timeout
 
     def launch(self, call: StepCall, scope: StepScope) -> None:
         self._scope, self.is_in_a_thread = scope, False
@@ -118,8 +128,12 @@ class Attempt:
                     result = await runner.call_in_a_process(self, step, scope, form, arguments)
                 else:
                     value = await runner.call(self, step, scope, *form.decode(arguments))
+                    if runner.generation != forks.generation:
+                        forks.end_child(None)
                     result = step.signature.result.encode(value, f"{step.name}() result")
-            except BaseException:
+            except BaseException as error:
+                if runner.generation != forks.generation:
+                    forks.end_child(error)
                 outlet.shut()
                 raise
             finally:
@@ -132,9 +146,13 @@ class Attempt:
     def _outcome_of(self, error: BaseException, *, has_run: bool) -> Outcome:
         if isinstance(error, asyncio.CancelledError) and self._runner.is_loop_ending:
             self._stop = self._stop or Stop.SHUTDOWN
+        ended = self._ended()
         if self._stop is None:
-            return self._ended().raised(error)
-        return self._ended().stopped(self._stop, had_begun=has_run)
+            return ended.raised(error, self.outlet.judgement_of(error))
+        if self._stop is Stop.SHUTDOWN and has_run and self._runner.is_loop_ending:
+            # Nobody has asked the worker to stop, so this step may be the cause.
+            return ended.cut_off(self._cut_offs.one_more(self.reserved_at, NO_DEATHS, ended.at))
+        return ended.stopped(self._stop, had_begun=has_run)
 
     def _ended(self) -> Ended:
         return Ended(self.step, self.op, self._used, self._tried_since, self._runner.clock.now())
@@ -146,3 +164,12 @@ class Attempt:
         self._free_slot()
         self._runner.ended(self)
         self._on_outcome(self)
+
+
+def at_work(frame: FrameType | None) -> Attempt | None:
+    """The attempt whose code is on the loop's stack."""
+    while frame is not None:
+        if frame.f_code is Attempt._run.__code__:
+            return inspect.getargvalues(frame).locals["self"]  # type: ignore[no-any-return]
+        frame = frame.f_back
+    return None

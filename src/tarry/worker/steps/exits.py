@@ -7,6 +7,7 @@ from typing import Any
 
 from tarry.errors import TarryError
 from tarry.runtime.current import step_scope
+from tarry.worker import forks
 
 
 class TaskExitedError(TarryError):
@@ -16,10 +17,10 @@ class TaskExitedError(TarryError):
 class _Contained(Coroutine[Any, Any, Any]):
     """Not an `async def`, which would leave its coroutine unawaited if cancelled at once."""
 
-    __slots__ = ("_inner",)
+    __slots__ = ("_generation", "_inner")
 
     def __init__(self, inner: Any) -> None:
-        self._inner = inner
+        self._inner, self._generation = inner, forks.generation
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -36,11 +37,12 @@ class _Contained(Coroutine[Any, Any, Any]):
     def close(self) -> None:
         self._inner.close()
 
-    @staticmethod
-    def _resume(method: Any, *given: Any) -> Any:
+    def _resume(self, method: Any, *given: Any) -> Any:
         try:
             return method(*given)
         except (SystemExit, KeyboardInterrupt) as error:
+            if self._generation != forks.generation:
+                forks.end_child(error)
             raise TaskExitedError(f"A task of the step raised {error!r}.") from error
 
 
@@ -57,8 +59,7 @@ class _Factory:
 
 
 @contextmanager
-def contained() -> Iterator[None]:
-    loop = asyncio.get_running_loop()
+def contained(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     earlier = loop.get_task_factory()
     factory = earlier if isinstance(earlier, _Factory) else _Factory(earlier)
     factory.workers += 1

@@ -4,9 +4,10 @@ import enum
 from typing import NamedTuple
 
 from tarry.codec import failures
-from tarry.errors import FatalError, RetriesExhaustedError, RetryableError, TarryError
+from tarry.errors import FatalError, RetriesExhaustedError, TarryError
 from tarry.model import deaths, events
 from tarry.model.deaths import CutOffs
+from tarry.runtime.retries import Judgement
 from tarry.runtime.specs import StepSpec
 
 Outcome = events.StepCompleted | events.StepFailed | events.StepRetrying
@@ -51,18 +52,26 @@ class Ended(NamedTuple):
         failure = failures.capture(error)
         return events.StepRetrying(0, self.at, self.op, name, failure, self.at, cut_offs)
 
-    def raised(self, error: BaseException) -> Outcome:
+    def raised(self, error: BaseException, judged: Judgement | None) -> Outcome:
+        """An error from a child process has been `judged` there, if the child knows the options."""
         policy = self.step.retries
         try:
-            if not policy.wants_another(error):
+            if judged is None:
+                judged = policy.judge(error)
+            elif judged.wants_another is None and policy.retry_if:
+                judged.wants_another = policy.judge(error).wants_another
+            if judged.wants_another is False:
                 return self._ended_by(error, FatalError)
             if not self._may_go_again:
                 return self._ended_by(error, RetriesExhaustedError)
-            retry_at = policy.retry_at(self.attempts_used, error, self.at)
-        except Exception as mistake:  # in retry_after, or in one of the user's functions
+            if judged.retry_after is None:
+                retry_at = policy.retry_at(self.attempts_used, error, self.at)
+            else:
+                retry_at = judged.retry_after.deadline(self.at)
+        except FatalError as mistake:  # in retry_after, or in one of the user's functions
             return self._given_up(mistake, FatalError)
         if retry_at > (ends_at := policy.ends_at(self.tried_since)):
-            if isinstance(error, RetryableError) and error.retry_after is not None:
+            if judged.retry_after is not None:
                 return self._ended_by(error, RetriesExhaustedError)
             retry_at = ends_at
         return self._retrying(error, retry_at)

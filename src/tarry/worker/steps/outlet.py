@@ -7,6 +7,7 @@ from msgspec import msgpack
 
 from tarry.errors import EntityConflictError
 from tarry.runtime.current import Stream, StreamVerb, step_scope
+from tarry.runtime.retries import Judgement
 from tarry.store.rows import CheckpointRow
 from tarry.store.rules.streams import SaveCheckpoint
 from tarry.store.store import Store
@@ -21,6 +22,7 @@ class Outlet:
     beats = 0
     is_stopped = False  # the attempt is cancelled, timed out or disowned
     is_used = False
+    judged: tuple[BaseException, Judgement | None] | None = None  # by a child process
     _is_shut = False
     _author: Author | None = None
     _latest: tuple[bytes, _Marks] | None = None
@@ -89,6 +91,9 @@ class Outlet:
             )
             self.is_used = True
         return checkpoint
+
+    def judgement_of(self, error: BaseException) -> Judgement | None:
+        return self.judged[1] if self.judged and self.judged[0] is error else None
 
     def disown(self) -> None:
         self.is_stopped = True

@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import anyio.to_thread
@@ -19,11 +19,13 @@ from tarry.errors import TarryError
 from tarry.runtime.current import StepScope
 from tarry.runtime.specs import CallForm, StepSpec, spelling_of
 from tarry.worker.steps import talk
+from tarry.worker.steps.outlet import Outlet
 
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[3:]; from tarry.client import step_process; "
     "step_process.serve(*map(int, sys.argv[1:3]))"
 )
+_IMPORT_SECONDS = 60
 _PLAIN_FIELDS = StepScope.__struct_fields__.index("outlet")
 
 
@@ -43,7 +45,7 @@ class Child:
         # The child ends when this pipe does, so it cannot outlive a worker that is killed.
         its_end, our_end = os.pipe()
         self._lifeline = open(our_end, "wb")  # noqa: SIM115
-        with theirs, open(its_end, "rb"):
+        with theirs, open(its_end, "rb"), _holding_back_sigterm():
             given = theirs.fileno(), its_end
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM, *map(str, (*given, *sys.path))],
@@ -69,17 +71,28 @@ class Child:
             about = step.name, step.full_name, bool(step.around)
             level = logging.getLogger().level
             self._say(talk.Load(step.address, *about, sys.argv, package, store, level))
-            _value_of(await self._hear(step))
+            limit = step.timeout or step.heartbeat_timeout
+            with anyio.move_on_after(limit and max(limit, _IMPORT_SECONDS)) as waiting:
+                loaded: Any = await self._hear(step)
+            if waiting.cancelled_caught:
+                raise TimeoutError(f"The process of the step {step.name} hung as it imported it.")
+            if loaded.failure is not None:
+                raise failures.restore(loaded.failure)
             self._loaded[key] = step
 
-    async def call(self, step: StepSpec, scope: StepScope, form: CallForm, data: bytes) -> bytes:
+    async def call(
+        self, step: StepSpec, scope: StepScope, outlet: Outlet, form: CallForm, data: bytes
+    ) -> bytes:
         assert step.address is not None
         fields = [*astuple(scope)[:_PLAIN_FIELDS]]
         self._say(talk.Call(step.address, step.full_name, fields, spelling_of(form), data))
         with ExitStack() as loan:
             done = await self._serve(step, scope, loan)
         self.is_idle = True
-        return _value_of(done)
+        if done.failure is not None:
+            outlet.judged = failures.restore(done.failure), done.judgement
+            raise outlet.judged[0]
+        return done.value  # type: ignore[no-any-return]
 
     async def _serve(self, step: StepSpec, scope: StepScope, loan: ExitStack) -> Any:
         """Until the call is done, or the innermost async context manager is left."""
@@ -128,7 +141,7 @@ class Child:
         raise ProcessDiedError(f"The process of the step {step.name} died {how}.")
 
     async def end(self) -> None:
-        """Kills it, with all that it has started."""
+        """Kills it, with its process group."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         (self._writer or self._socket).close()
@@ -136,10 +149,14 @@ class Child:
         await asyncio.to_thread(self._process.wait)
 
 
-def _value_of(done: Any) -> bytes:
-    if done.failure is not None:
-        raise failures.restore(done.failure)
-    return done.value  # type: ignore[no-any-return]
+@contextmanager
+def _holding_back_sigterm() -> Iterator[None]:
+    """A child inherits that, and so is safe from it until it has its handler."""
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 class Processes:

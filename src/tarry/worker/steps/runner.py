@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from tarry.runtime.current import StepScope
 from tarry.runtime.specs import CallForm, StepSpec
 from tarry.store.store import Store
+from tarry.worker import forks
 from tarry.worker.lease import Lease
 from tarry.worker.progress import Progress
 from tarry.worker.steps.dock import Dock
@@ -43,6 +44,7 @@ class Runner:
         self.dock = Dock(store, self.attempts)
         self._loop, self._telemetry = store.loop, store.telemetry
         self._progress = progress
+        self.generation = forks.generation
         self._context = copy_context()
         self._mocks: dict[StepSpec, Callable[..., Any]] = {}
         self._threads, self._gates = Threads(), gates
@@ -99,7 +101,7 @@ class Runner:
         scope.lend_thread = Loan(self._loop, self._gates.processes)
         child = await self.processes.take(step)
         try:
-            call = partial(child.call, step, scope, form, arguments)
+            call = partial(child.call, step, scope, attempt.outlet, form, arguments)
             return await self._watched(attempt, step, scope, call)
         finally:
             await self.processes.give_back(child)

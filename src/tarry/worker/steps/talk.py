@@ -7,6 +7,7 @@ from msgspec import Struct, msgpack
 from tarry.model.failure import Failure
 from tarry.runtime.addresses import Address
 from tarry.runtime.current import Stream, StreamVerb
+from tarry.runtime.retries import Judgement
 
 LENGTH_BYTES = 8
 
@@ -76,6 +77,7 @@ class Exit(Message):
 class Done(Message):
     value: bytes = b""
     failure: Failure | None = None
+    judgement: Judgement | None = None
 
 
 AnyMessage = Load | Call | Beat | Log | Lend | Send | Enter | Exit | Done

@@ -20,6 +20,7 @@ import anyio.to_thread
 from anyio.from_thread import BlockingPortal
 
 from tarry.runtime.current import StepInfo
+from tarry.worker import forks
 from tarry.worker.steps.gates import ThreadGate
 
 Result = tuple[Any, BaseException | None]  # one such as SystemExit, if raised, would end the loop
@@ -50,7 +51,7 @@ class Threads:
 
 def _result_of(function: Callable[[], Any]) -> Result:
     try:
-        return function(), None
+        return forks.call_unforked(function), None
     except BaseException as error:
         return None, error
 
@@ -69,7 +70,7 @@ def _inside(
                     variable.set(value)
             else:
                 stack.enter_context(manager)
-        value = function()
+        value = forks.call_unforked(function)
         return portal.call(_await, value) if inspect.isawaitable(value) else value
     return None  # a context manager has swallowed the error
 

@@ -12,6 +12,10 @@ T = TypeVar("T")
 _LEAST_LOOKS = 4
 
 
+class HungError(BaseException):
+    """Raised inside a body or a step that has held the loop for a whole lease."""
+
+
 class TimeLimits:
     def __init__(self, step: StepSpec, outlet: Outlet) -> None:
         self._step, self._outlet = step, outlet
@@ -34,6 +38,8 @@ class TimeLimits:
             if self._breach is None:
                 raise
             raise TimeoutError(f"The step {step.name} {self._breach}.") from None
+        except HungError as hung:
+            raise TimeoutError(f"The step {step.name} blocked its worker's loop.") from hung
         finally:
             for timer in self._timers.values():
                 timer.cancel()
