@@ -1,6 +1,11 @@
-"""tarry through its public interface, on default settings. See harness.py for usage."""
+"""tarry through its public interface, on default settings. See harness.py for usage.
+
+With --tune workers=N this process is only a client, and N `tarry worker` processes do the work.
+"""
 
 import asyncio
+import subprocess
+import sys
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -101,8 +106,26 @@ async def fresh_store(setup: harness.Setup) -> AsyncIterator[str]:
 
 
 @asynccontextmanager
+async def workers_elsewhere(store: str, count: int, app: str = __file__) -> AsyncIterator[None]:
+    command = [sys.executable, "-m", "tarry", "worker", f"{app}:wf", "--store", store]
+    workers = [subprocess.Popen([*command, "--log-level", "warning"]) for _ in range(count)]
+    try:
+        async with tarry.connect(store):
+            await asyncio.sleep(1 + count)  # their start-up is not timed
+            yield
+    finally:
+        for worker in workers:
+            worker.terminate()
+            worker.wait()
+
+
+@asynccontextmanager
 async def launch(setup: harness.Setup) -> AsyncIterator[Engine]:
-    async with fresh_store(setup) as store, tarry.Worker(wf, store):
+    count = int(setup.tune.get("workers", 0))
+    async with (
+        fresh_store(setup) as store,
+        workers_elsewhere(store, count) if count else tarry.Worker(wf, store),
+    ):
         yield Engine()
 
 

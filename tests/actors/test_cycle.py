@@ -82,7 +82,7 @@ def page(first, end, *, complete_at=100, without=()):
 def inbox_after(*pages):
     held = Inbox()
     for each in pages:
-        held.add(each)
+        held.add(each) if each else held.append(None)
     return held
 
 

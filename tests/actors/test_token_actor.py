@@ -1,6 +1,7 @@
 """The token actor alone, over a store that answers only when the test says so."""
 
 import asyncio
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from tarry.store.backend import NoRoomError, UnavailableError
 from tarry.store.rows import RunRow
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import OvertakingError
+from tarry.store.sqlite.doorbell import FifoDoorbell
 from tarry.store.store import Store
 from tarry.store.waking.notices import TokenChanged
 from tests.store.support import HOUR, create, flush, send
@@ -28,7 +30,9 @@ class Bench(Store):
     """Shows requests by name: a send's resume id, or a flush's run id."""
 
     def __init__(self):
-        super().__init__(SimpleNamespace(clock=Clock(), doorbell=SimpleNamespace(poll_seconds=60)))
+        doorbell = FifoDoorbell(Path("never opened"))
+        doorbell.poll_seconds = 60
+        super().__init__(SimpleNamespace(clock=Clock(), doorbell=doorbell, is_distant=False))
         self.tokens = TokenActors(self)
         self.pending, self.flushed = {}, []
 

@@ -14,6 +14,7 @@ import tarry
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
 from tarry.store.sqlite.lock import WriteLock
+from tarry.store.tx import unlocked
 from tests.processes import app
 from tests.support.databases import is_sqlite, path_of
 from tests.support.waiting import until
@@ -62,6 +63,12 @@ class Trap(NamedTuple):
 
     def _spring_at_commit(self):
         on_sqlite, on_postgres = sqlite_statements.transact, postgres_statements.transact
+        attempts = unlocked.attempts
+
+        def with_locks(work):  # as a checked write has no such moment
+            work.is_contended = True
+            unlocked.attempts = attempts
+            return attempts(work)
 
         def sqlite_transact(connection, *rest):
             sqlite_statements.transact = on_sqlite
@@ -77,6 +84,7 @@ class Trap(NamedTuple):
             self._spring()
             return outcome
 
+        unlocked.attempts = with_locks
         sqlite_statements.transact = sqlite_transact
         postgres_statements.transact = postgres_transact
 

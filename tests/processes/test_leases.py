@@ -10,7 +10,7 @@ import time
 import pytest
 
 import tarry
-from tarry.store.postgres import backend, uplink
+from tarry.store.postgres import sessions, uplink
 from tarry.store.postgres.clock import ServerClock
 from tests.processes import app
 from tests.support.databases import be_impatient, is_sqlite, path_of, query
@@ -156,7 +156,7 @@ async def test_a_slow_upload(wf, postgres_store, proxy, monkeypatch, caplog, is_
     """Each commit of it takes longer than both the lease and the store's patience."""
     be_impatient(monkeypatch, 0.3)
     monkeypatch.setattr(
-        backend, "_FOR_THE_SESSION", "SET idle_in_transaction_session_timeout = 300"
+        sessions, "FOR_THE_SESSION", "SET idle_in_transaction_session_timeout = 300"
     )
     monkeypatch.setattr(uplink, "_USUAL_RATE", 2**17 if is_foreseen else 2**20)
     attempts = []

@@ -204,7 +204,7 @@ async def test_everything_works_behind_pgbouncer_in_transaction_mode(
         )
 
     await check_load_across(cluster, kill_a_worker, end_the_pools_sessions)
-    names = ("jit", *tarry.store.postgres.backend._SETTINGS)
+    names = ("jit", *tarry.store.postgres.sessions.SETTINGS)
     changed_settings = f"SELECT FROM pg_settings WHERE setting <> reset_val AND name IN {names}"
     connection = await asyncpg.connect(pgbouncer, statement_cache_size=0)
     try:

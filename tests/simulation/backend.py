@@ -2,7 +2,7 @@
 
 import asyncio
 import sqlite3
-from functools import cache
+from functools import cache, partial
 
 from tarry.errors import StoreError
 from tarry.model.clock import SECOND, Clock
@@ -10,6 +10,8 @@ from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.backend import NoRoomError, UnavailableError
 from tarry.store.sqlite import statements as sqlite_statements
+from tarry.store.tx import unlocked
+from tarry.store.tx.operations import Look, Seen
 from tarry.store.tx.transaction import Outcome
 from tarry.store.waking.notices import from_lines, to_messages
 from tests.support.databases import TABLES
@@ -41,6 +43,7 @@ class FaultyBackend:
         self.clock = Clock()
         self.doorbell = LossyDoorbell(node)
         self._cached = sqlite_statements.RowCache()
+        self.is_distant = node.cluster.is_distant
 
     def another(self):
         spare = FaultyBackend(self._node)
@@ -55,22 +58,69 @@ class FaultyBackend:
 
     def transact(self, work, done):
         self._cluster.ledger.submitted(self._node, work.requests)
+        run_rules = work.run_rules
+
+        def keep_latest(*arguments):  # the ledger must know of a commit whose answer is lost
+            work.latest = run_rules(*arguments)
+            return work.latest
+
+        work.run_rules = keep_latest
         delay = self._cluster.latency()
         if self._is_usual and self._node.is_worker and self._cluster.strikes("silent link"):
             delay = 2 * self._node.client.supervisor.lease.seconds
             self._node.delayed_until = self._node.timeline.now + delay * SECOND
-        self._node.call_later(delay, self._commit, work, done)
+        if self.is_distant:
+            self._try_unlocked(work, unlocked.attempts(work), None, done, delay)
+        else:
+            self._node.call_later(delay, self._commit, partial(self._apply, work), done)
 
-    def _commit(self, work, done):
+    def _try_unlocked(self, work, attempts, answer, done, delay=None):
+        """Each look and each checked write is a round trip of its own, as on PostgreSQL."""
+        cluster = self._cluster
+
+        def carry_out():
+            if isinstance(asked, Look):
+                return cluster.versions.look(asked, self.clock.now)
+            version = cluster.versions.write(asked, self.clock.now())
+            cluster.ledger.faults["failed check"] += version is None
+            if version is not None:
+                cluster.last_writer = None
+                self._note_commit(work, work.latest)
+            return version
+
+        def go_on(answer):
+            if isinstance(answer, StoreError):
+                return done(answer)
+            self._try_unlocked(work, attempts, answer, done)
+
+        delay = cluster.latency() if delay is None else delay
+        try:
+            asked = attempts.send(answer)
+        except StopIteration as finished:
+            if finished.value is None:
+                return self._node.call_later(delay, self._commit, partial(self._apply, work), done)
+            if isinstance(finished.value, Outcome) and isinstance(answer, Seen | None):
+                self._note_commit(work, finished.value)  # it only read
+            return self._node.call_soon(done, finished.value)
+        self._node.call_later(delay, self._commit, carry_out, go_on)
+
+    def _note_commit(self, work, outcome):
+        self._cluster.ledger.committed(self._node, work, outcome)
+        if outcome.tx.logged:
+            self._cluster.after_progress(self._node)
+
+    def _commit(self, apply, done):
         cluster, node = self._cluster, self._node
         if node.is_cut_off or cluster.strikes("failed commit", node):
             answer = UnavailableError("The commit failed.")
         elif cluster.strikes("refused commit", node):
             answer = NoRoomError("The disk is full.")
         else:
-            answer = self._apply(work)
-            if isinstance(answer, Outcome) and answer.tx.logged:
-                cluster.after_progress(node)
+            try:
+                answer = apply()
+            except sqlite3.Error as error:
+                cluster.ledger.violation("no internal error", f"the database refused: {error}")
+                answer = StoreError(str(error))
             if cluster.strikes("lost answer", node):
                 answer = UnavailableError("The answer was lost.")
         node.call_later(cluster.latency(), done, answer)
@@ -81,20 +131,15 @@ class FaultyBackend:
         if cluster.last_writer is not self:
             self._cached.forget()
         cluster.last_writer = self
-        try:
-            outcome = sqlite_statements.transact(
-                cluster.database, work, self.clock.now, self._cached
-            )
-        except sqlite3.Error as error:
-            cluster.ledger.violation("no internal error", f"the database refused: {error}")
-            return StoreError(str(error))
-        cluster.ledger.committed(self._node, work, outcome)
+        outcome = sqlite_statements.transact(cluster.database, work, self.clock.now, self._cached)
+        cluster.versions.note(outcome.writes)
+        self._note_commit(work, outcome)
         return outcome
 
-    async def read(self, query, parameters):
+    async def read(self, query, each):
         cluster, node = self._cluster, self._node
         failed = node.is_cut_off or cluster.strikes("failed read", node)
-        rows = sqlite_statements.read(cluster.database, query, parameters)
+        rows = [sqlite_statements.read(cluster.database, query, one) for one in each]
         await asyncio.sleep(cluster.latency())  # so the rows may be stale when they come
         if failed:
             raise UnavailableError("The read failed.")
@@ -103,12 +148,20 @@ class FaultyBackend:
 
 class LossyDoorbell:
     poll_seconds = 1.0
-    presence = 0
+    presence = tunings = 0
     _is_open = False
 
     def __init__(self, node):
         self._node = node
         self._cluster = node.cluster
+
+    def hear(self, topic, since):
+        self._node.topics.add(topic)
+        if self._cluster.is_distant and topic[0].sent_fields == 1:
+            self._node.call_later(self._cluster.latency(), self._node.hear, [topic[0](topic[1])])
+
+    def stop_hearing(self, topic):
+        self._node.topics.discard(topic)
 
     async def open(self, own_id, heard):
         self._node.id, self._node.heard = own_id, heard

@@ -10,6 +10,7 @@ from tarry.model.clock import SECOND
 from tests.simulation import workflows
 from tests.simulation.backend import FaultyBackend
 from tests.simulation.timeline import Process
+from tests.simulation.versions import Versions
 
 LEASE_SECONDS = 2.0
 _LINK_FAULTS = {
@@ -35,6 +36,7 @@ class Node(Process):
         super().__init__(cluster.timeline)
         self.cluster, self.name, self.is_worker = cluster, name, is_worker
         self.id = self.heard = None
+        self.topics = set()  # that it has asked to hear
         self.context = None  # set while it takes calls
         self.troubled_at = self.cut_off_until = self.delayed_until = 0
         self.died_at = None
@@ -61,7 +63,8 @@ class Node(Process):
 
     def hear(self, notices):
         for notice in notices if self.heard else ():
-            self.heard(notice)
+            if not self.cluster.is_distant or (type(notice), notice.key) in self.topics:
+                self.heard(notice)
 
     def call(self, work):
         async def in_process():
@@ -123,6 +126,8 @@ class Cluster:
         self.mistake = None  # in the code that new workers get
         self.deploying = asyncio.Lock()
         self.sees_deaths = random.random() < 0.5  # as on SQLite; PostgreSQL waits for the lease
+        self.is_distant = random.random() < 0.6  # with lanes and checked writes
+        self.versions = Versions(database)
         self._odds = {fault: random.choice(odds) for fault, odds in _LINK_FAULTS.items()}
         self._faults = [fault for fault in _PROCESS_FAULTS if random.random() < 0.6]
         self._odds_after_progress = random.choice((0, 0.05, 0.2))

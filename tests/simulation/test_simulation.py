@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from tarry.actors.run.actor import RunActor
 from tarry.model import bounds
 from tarry.model.durations import parse_rate
 from tarry.runtime.retries import RetryPolicy
@@ -23,6 +24,7 @@ from tarry.worker.lease import Lease
 from tarry.worker.steps.dock import Dock
 from tests.simulation import workflows
 from tests.simulation.history import STORIES, simulate
+from tests.simulation.versions import Versions
 
 ROOT = Path(__file__).parents[2]
 SEEDS = 300
@@ -43,6 +45,7 @@ def test_every_invariant_holds_through_faults(first):
     assert set(faults) == {
         *("crash", "pause", "shutdown", "outage", "slow link", "silent link", "clock_step"),
         *("failed commit", "refused commit", "failed read", "lost answer", "lost doorbell"),
+        "failed check",
     }
 
 
@@ -119,11 +122,23 @@ def test_messages_that_reach_an_actor_out_of_order_are_caught(monkeypatch):
     def answers_first(store, batch, outcome):
         deliver(store, batch, replace(outcome, notices_upto=[0] * len(batch)))
 
+    def alert_unchecked(actor, page, log_end):
+        actor._inbox.add(page) if page else actor._inbox.append(None)
+        actor.wake()
+
     monkeypatch.setattr(Store, "_deliver", answers_first)
     monkeypatch.setattr(inbox, "still_has", lambda tx, run, taken: True)  # a second defence
+    monkeypatch.setattr(RunActor, "alert", alert_unchecked)  # and a third
     seed, _ = first_to_break("only changed code diverges", "burst")
     monkeypatch.undo()
     assert simulate(seed, ["burst"]).violations == []
+
+
+def test_a_write_that_is_not_checked_is_caught(monkeypatch):
+    monkeypatch.setattr(Versions, "is_as_read", lambda versions, asked, now: True)
+    seed = next(seed for seed in range(200) if simulate(seed, ["contention"]).violations)
+    monkeypatch.undo()
+    assert simulate(seed, ["contention"]).violations == []
 
 
 def test_a_send_that_overtakes_another_is_caught(monkeypatch):

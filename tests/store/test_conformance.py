@@ -252,9 +252,12 @@ async def test_notices_reach_another_process_after_the_commit(one, other):
     keys = [f"{n:026}" for n in range(600)]  # more than one message holds
     for key in keys:
         other.switchboard.listen(Replied, key, heard.append)
+    if other.backend.is_distant:  # it makes up a notice for each, once it can hear them
+        await until(lambda: len(heard) == len(keys))
+        heard.clear()
     await one.call(Apply(lambda tx: [tx.notify(Replied(key, b"secret")) for key in keys]))
     await until(lambda: len(heard) >= len(keys))
-    assert heard == [Replied(key, None) for key in keys]
+    assert sorted(heard, key=lambda each: each.key) == [Replied(key, None) for key in keys]
 
 
 async def test_closing_finishes_what_was_submitted_and_refuses_the_rest(one, other):

@@ -126,6 +126,7 @@ async def test_someone_elses_database_is_not_checkpointed_after_their_crash():
 
 async def test_missing_driver_is_named_with_its_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "asyncpg", None)
-    monkeypatch.delitem(sys.modules, "tarry.store.postgres.backend", raising=False)
+    for name in [name for name in sys.modules if name.startswith("tarry.store.postgres")]:
+        monkeypatch.delitem(sys.modules, name)
     with pytest.raises(tarry.StoreError, match=r"asyncpg.*extra 'postgres'"):
         backend_for("postgresql://user:hunter2@db/shop")

@@ -139,7 +139,8 @@ class Cable:
     def __init__(self, store):
         self._server = urlsplit(store)
         self._ends = []
-        self.frozen = self.loses_next_commit = False
+        self.frozen = False
+        self.loses_answer_to = self._unheard = None
 
     async def plug_in(self):
         self.listener = await asyncio.start_server(self._join, "127.0.0.1", 0)
@@ -151,15 +152,16 @@ class Cable:
         from_server, to_server = await asyncio.open_connection(server.hostname, server.port)
         self._ends += [to_client, to_server]
         await asyncio.gather(
-            self._relay(from_client, to_server), self._relay(from_server, to_client)
+            self._relay(from_client, to_server, from_server), self._relay(from_server, to_client)
         )
 
-    async def _relay(self, source, target):
+    async def _relay(self, source, target, answers=None):
         with suppress(ConnectionError):
             while data := await source.read(2**16):
-                if self.loses_next_commit and data.startswith(b"C") and b"COMMIT" in data:
-                    self.loses_next_commit = False
+                if source is self._unheard:
                     break
+                if self.loses_answer_to and self.loses_answer_to in data:
+                    self.loses_answer_to, self._unheard = None, answers
                 if not self.frozen:
                     target.write(data)
         target.close()
@@ -180,8 +182,8 @@ async def cable(store):
 
 async def test_commit_whose_answer_is_lost_on_the_wire_happens_once(cable, open_store, one):
     run, distant = await owned_run(one, token="t"), await open_store(cable.url)
-    cable.loses_next_commit = True
-    request = send("t", "id", id_is_new=True)
+    cable.loses_answer_to = b"only-in-the-write"
+    request = send("t", "only-in-the-write", id_is_new=True)
     assert (await distant.call(request)).run_id == run.id
     assert request.repeated
     assert (await reading.run(one, run.id)).mail_end == 1

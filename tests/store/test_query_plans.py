@@ -4,12 +4,13 @@ import json
 import re
 import sqlite3
 from contextlib import closing
+from itertools import product
 
 import asyncpg
 
 import tarry
 from tarry.store import rows, sql
-from tarry.store.postgres import backend as postgres
+from tarry.store.postgres import checked, sessions
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
 from tests.support.databases import TABLES, path_of
@@ -26,6 +27,7 @@ BY_COLUMN = [
 ]
 INDEX_OF = {
     "due": "runs_due",
+    "due_unlocked": "runs_due",
     "next_due": "runs_due",
     "alerted": "runs_owned",
     "owned": "runs_owned",
@@ -65,6 +67,12 @@ def statements(dialect):
             else:
                 text = postgres_statements._writing(((verb, table, columns, count > 1),))
             yield f"{verb} {count} of {table.table} by {picking}", text, picking
+    for table in TABLES if dialect == "postgres" else ():
+        key = table.__struct_fields__[: table.key_width]
+        yield f"look at {table.table}", checked.looking(((table, None, table.holds_events),)), key
+        for is_there, many in product((False, True), repeat=2):
+            text = checked.checking(((0, "", is_there, many, table),), (), False, True)
+            yield f"check of {table.table} {is_there} {many}", text, key
 
 
 def sqlite_plan(connection, text):
@@ -127,7 +135,7 @@ async def test_postgres_uses_an_index_for_every_statement(blank_postgres):
         pass
     connection = await asyncpg.connect(blank_postgres, statement_cache_size=0)
     try:
-        await connection.execute(postgres._FOR_THE_SESSION)
+        await connection.execute(sessions.FOR_THE_SESSION)
         assert not is_indexed(await postgres_plan(connection, UNINDEXED), [])
         slow = {
             name: plan

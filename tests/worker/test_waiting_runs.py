@@ -52,10 +52,10 @@ async def test_waiting_runs_cause_no_commits_and_no_reads_of_their_own(worker, w
             requests.extend(work.requests)
             transact(work, done)
 
-        async def spy_read(query, parameters):
-            rows = await read(query, parameters)
-            reads.append((query, len(rows)))
-            return rows
+        async def spy_read(query, each):
+            found = await read(query, each)
+            reads.extend((query, len(rows)) for rows in found)
+            return found
 
         backend.transact, backend.read = spy_transact, spy_read
         backend.doorbell.poll_seconds = 0.02

@@ -14,9 +14,10 @@ from typing import Any
 from tarry.errors import HookNotFoundError
 from tarry.model.commands import HookInfo
 from tarry.store.backend import RefusedError
+from tarry.store.lanes import Callback
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import OvertakingError, Round, Send
-from tarry.store.store import Callback, Store, pause_after
+from tarry.store.store import Store, pause_after
 from tarry.store.waking.notices import EVERYONE, Closed, TokenChanged
 
 
@@ -156,7 +157,7 @@ class TokenActor:
         if entry.give_up_at:
             if self._token_key is None:
                 self._token_key = TokenChanged.key_for(self._token)
-                self._store.switchboard.listen(TokenChanged, self._token_key, self._on_claim)
+                self._store.switchboard.listen_here(TokenChanged, self._token_key, self._on_claim)
             # Unless it may be a repeat, it would only be told the same as the one before it.
             if self._round.is_lost and entry.send.id_is_new:
                 return self._look_again_within(entry.give_up_at - self._store.loop.time())
@@ -228,6 +229,7 @@ class TokenActor:
             if (left := entry.give_up_at - self._store.loop.time()) <= 0:
                 return False
             entry.failures, self._round.is_lost = 0, True
+            self._store.switchboard.reach((TokenChanged, self._token_key or ""))
             self._look_again_within(left)
         else:
             # A refusal fails no other request, so what came after it is already on its way.

@@ -163,7 +163,7 @@ async def _ending(client: Client, run_id: str) -> events.Ending:
     asked_at = client.store.clock.now()
     with client.store.switchboard.watch((RunLeft, run_id)) as watch:
         if client.has_in_memory(run_id):
-            await watch.wait()
+            await watch.wait(is_near=True)
         while True:
             # Word of an earlier ending may come late, when the run has since been revived.
             if (left := watch.first(RunLeft)) and left.ending and left.ending.time >= asked_at:

@@ -161,7 +161,7 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
         watch.also((TokenChanged, TokenChanged.key_for(token)), (RunLeft, hook.run_id))
         async with asyncio.timeout(seconds):
             if request.id_is_new and client.has_in_memory(hook.run_id):
-                await watch.wait()
+                await watch.wait(is_near=True)
             while (replied := watch.first(Replied)) is None or replied.value is None:
                 rows = await store.read("answer", token=token, resume_id=resume_id)
                 answer, may_come = rows[0] if rows else (None, False)

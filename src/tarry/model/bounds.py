@@ -20,7 +20,12 @@ LOADED_EVENT_BYTES = 32 * _MIB  # past this, the large values in loaded events s
 LARGE_VALUE_BYTES = 256
 COPY_PAGE_BYTES = 4 * _MIB  # of such values, copied at a time
 STATEMENT_ROWS = 128  # on SQLite
-CACHED_ROWS = 8000  # on SQLite
+CACHED_ROWS = 8000
+MAIL_BESIDE_BYTES = 2**14  # an inbox this small is read along with its run
+
+# One round trip of reads.
+READS = 128
+PAGED_READS = 8
 
 # A run's log.
 LOG_ROW_EVENTS = 256

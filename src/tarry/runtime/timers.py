@@ -53,7 +53,7 @@ class Timers:
             heapq.heappop(deadlines)
         return deadlines[0] if deadlines else None
 
-    def take_unwritten(self, now: int) -> list[events.AnyEvent]:
+    def take_unwritten(self, now: int) -> list[events.WaitCreated]:
         """A timer counts from when it is recorded, so catching up cannot make it expire at once."""
         timers, self.unwritten = self.unwritten.values(), {}
         return [events.WaitCreated(0, now, each.op, each.span.deadline(now)) for each in timers]

@@ -7,8 +7,10 @@ from tarry.errors import StoreError
 from tarry.model.clock import Clock
 from tarry.store.rows import Values
 from tarry.store.tx.transaction import Outcome, Transaction
+from tarry.store.tx.unlocked import Heavy
 from tarry.store.waking.doorbell import Doorbell
 
+Result = Outcome | Heavy | StoreError
 PATIENCE_SECONDS = 5.0  # for a lock or an answer, before the store counts as unavailable
 
 
@@ -33,6 +35,7 @@ class LiveWorker(NamedTuple):
 class Backend(Protocol):
     name: str  # safe to show
     location: str  # for another process to open it by
+    is_distant: bool  # so it takes a transaction from each lane at once
     clock: Clock
     doorbell: Doorbell
     format: int  # once it is open. An older one can be read and migrated, and not written
@@ -45,8 +48,10 @@ class Backend(Protocol):
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
         """Migrates in one transaction, unless workers have a lease. If so, it returns them."""
 
-    def transact(self, work: Transaction, done: Callable[[Outcome | StoreError], None]) -> None:
+    def transact(self, work: Transaction, done: Callable[[Result], None]) -> None:
         """Loads, locks and writes for `work`, then calls `done` from a plain loop callback."""
 
-    async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]: ...
+    async def read(self, query: str, each: list[dict[str, Any]]) -> list[list[Values]]:
+        """The rows for each set of parameters."""
+
     async def close(self) -> None: ...

@@ -22,6 +22,9 @@ class Row(Struct, gc=False):
     key_width: ClassVar[int] = 1
     # Rows are locked in this order. The rest belong to a run or a token, whose lock covers them.
     lock_rank: ClassVar[int] = UNLOCKED
+    # The table that its key begins with, if a row that was read stays so while that row does.
+    follows: ClassVar["type[Row] | None"] = None
+    is_constant: ClassVar[bool] = False  # once it is there
     holds_events: ClassVar[bool] = False  # in its last column
     large_column: ClassVar[int] = -1  # the one that may be
 
@@ -217,6 +220,7 @@ class RunRow(Row, _HasExtras):
     last_build: str | None = None  # that last advanced it, and on which Python
     python: str | None = None
     offered_upto: int | None = None  # while it lies stalled: the last arrival that need not try it
+    deadline: int | None = None  # its next timer or time limit, as of its last flush
 
     @property
     def has_begun(self) -> bool:
@@ -242,7 +246,7 @@ class RunRow(Row, _HasExtras):
 class LogRow(Row):
     """Events that were committed together."""
 
-    table, key_width = "log", 3
+    table, key_width, follows = "log", 3, RunRow
     holds_events = True
 
     run_id: str
@@ -254,7 +258,7 @@ class LogRow(Row):
 class PieceRow(Row):
     """Part of a large value that a run's logs hold. See envelope.py."""
 
-    table, key_width = "pieces", 2
+    table, key_width, follows = "pieces", 2, RunRow
 
     run_id: str
     digest: str
@@ -265,14 +269,14 @@ class PieceRow(Row):
 class PieceKeyRow(Row):
     """A piece without its data, to learn whether the run has it. It is only read."""
 
-    table, key_width = "pieces", 2
+    table, key_width, follows = "pieces", 2, RunRow
 
     run_id: str
     digest: str
 
 
 class MailRow(Row):
-    table, key_width = "mail", 2
+    table, key_width, follows = "mail", 2, RunRow
     holds_events = True
 
     run_id: str
@@ -284,7 +288,7 @@ class MailRow(Row):
 class HeldRow(Row):
     """A posted payload that waits for a hook, or one of a live hook's backlog."""
 
-    table, key_width = "held", 2
+    table, key_width, follows = "held", 2, TokenRow
     holds_events = True
 
     token: str
@@ -412,7 +416,7 @@ class CheckpointRow(Row):
 
 
 class ShapeRow(Row):
-    table = "shapes"
+    table, is_constant = "shapes", True
 
     id: str
     json_schema: str

@@ -2,10 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import Context
 from functools import partial
-from itertools import groupby
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -16,17 +15,18 @@ from tarry.errors import StoreError
 from tarry.model import bounds, ids
 from tarry.model.events import FORMAT
 from tarry.store import formats
-from tarry.store.backend import PATIENCE_SECONDS, Backend, RefusedError, UnavailableError
-from tarry.store.rows import Values
+from tarry.store.backend import PATIENCE_SECONDS, Backend, RefusedError, Result, UnavailableError
+from tarry.store.lanes import MAIN, SEARCHING, Batch, Callback, HeavyLane, Lane
+from tarry.store.reads import Reads
+from tarry.store.rows import RunRow, Values
+from tarry.store.tx.own_rows import OwnRows
 from tarry.store.tx.request import Request
 from tarry.store.tx.transaction import Outcome, Transaction
-from tarry.store.waking.notices import Notice
+from tarry.store.tx.unlocked import Heavy
+from tarry.store.waking.notices import Notice, RunAlert
 from tarry.store.waking.switchboard import Switchboard
 
 T = TypeVar("T")
-# Gets the answer, or the exception that stands for it.
-Callback = Callable[[Any], None]
-_Batch = list[tuple[Request[Any], Callback]]
 _REQUEST = itemgetter(0)
 
 
@@ -40,7 +40,8 @@ class Store:
 
     Requests are decided in the order submitted, and whatever arrives during one commit shares the
     next. After a commit, answers and notices are delivered in the order that the rules made them,
-    before the next batch is formed.
+    before the next batch is formed. On a distant store a slow request steps aside, and is overtaken
+    by those that share no run or token with it.
 
     A request that the database refuses fails alone. If the store cannot be reached, all that are
     queued fail together, so none overtakes one that will be repeated.
@@ -55,9 +56,10 @@ class Store:
         self.telemetry = telemetry.if_set_up()
         self.commits = 0
         self.closed = False
-        self._queue: deque[tuple[Request[Any], Callback]] = deque()
-        self._halves: list[_Batch] = []  # of a batch that was refused; the last goes first
-        self._committing = False
+        self._main, self._heavy = Lane(MAIN), HeavyLane()
+        self._searching = Lane(SEARCHING) if backend.is_distant else self._main
+        self._own_rows = OwnRows(self.id)
+        self._reader = Reads(backend)
         self._is_grouping = False
         self._follow_ups: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._reads = 0
@@ -70,7 +72,7 @@ class Store:
     ) -> None:
         try:
             await self.backend.open(create=create)
-            await self.backend.doorbell.open(self.id, self.switchboard.notify)
+            await self.backend.doorbell.open(self.id, self._heard)
             if self.backend.format < FORMAT:
                 await if_older(self.backend)
         except BaseException:
@@ -82,16 +84,26 @@ class Store:
         self.closed = True
         self.switchboard.close()
         try:
-            if self._committing:
+            if self._is_committing:
                 self._emptied = self.loop.create_future()
                 await self._emptied
         finally:
+            await self._reader.close()
             await self.backend.doorbell.close()
             await self.backend.close()
 
     @property
     def is_idle(self) -> bool:
-        return not self._committing and not self._reads
+        return not self._is_committing and not self._reads
+
+    @property
+    def _is_committing(self) -> bool:
+        return self._main.is_busy or self._searching.is_busy or self._heavy.is_busy
+
+    def _heard(self, notice: Notice) -> None:
+        if type(notice) is RunAlert:  # another process has written the run's row
+            self._own_rows.forget(RunRow, [notice.run_id])
+        self.switchboard.notify(notice)
 
     def soon(self, callback: Callable[..., None], *arguments: Any) -> None:
         """What a large batch's answers schedule runs together, after the tasks that they woke.
@@ -118,10 +130,11 @@ class Store:
         if self.closed:
             self.loop.call_soon(callback, StoreError("The client is closed."))
             return
-        self._queue.append((request, callback))
-        if not self._committing:
-            self._committing = True
-            self.soon(self._gather, 1)
+        lane = self._searching if request.searches else self._main
+        lane.queue.append((request, callback))
+        if not lane.is_busy:
+            lane.is_busy = True
+            self.soon(self._gather, lane, 1)
 
     async def call(self, request: Request[T]) -> T:
         """Submits a request that is safe to repeat, and repeats it for a while if need be."""
@@ -147,7 +160,7 @@ class Store:
         try:
             while not self.closed:
                 try:
-                    return await self.backend.read(query, parameters)
+                    return await self._reader.ask(query, parameters, alone=bool(failures))
                 except UnavailableError as error:
                     failures += 1
                     if not self.may_repeat(error, began):
@@ -157,34 +170,47 @@ class Store:
         finally:
             self._reads -= 1
 
-    def _gather(self, expected: int) -> None:
+    def _gather(self, lane: Lane, expected: int) -> None:
         """Commits once those whom the last commit answered are back, or the queue stops growing."""
-        if not self._queue:
-            self._committing = False
-            if self._emptied is not None:
+        if not lane.queue:
+            lane.is_busy = False
+            if self._emptied is not None and not self._is_committing:
                 resolve(self._emptied, None)
             return
-        if expected != len(self._queue) < bounds.BATCH_REQUESTS:
-            self.soon(self._gather, len(self._queue))
+        if expected != len(lane.queue) < bounds.BATCH_REQUESTS:
+            self.soon(self._gather, lane, len(lane.queue))
             return
-        batch: _Batch = [self._queue.popleft()]
-        size = batch[0][0].size
-        while self._queue and len(batch) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
-            batch.append(self._queue.popleft())
-            size += batch[-1][0].size
-        if size > bounds.LIGHT_BATCH_BYTES:
-            _, alike = next(groupby(batch, lambda each: each[0].locks_a_lease))
-            count = len([*alike])
-            self._queue.extendleft(reversed(batch[count:]))
-            del batch[count:]
-        self._commit(batch)
+        batch, size = lane.next_batch()
+        if size > bounds.LIGHT_BATCH_BYTES or self._heavy.subjects:
+            if lane is self._main and self.backend.is_distant:
+                batch = self._without_heavy(batch)
+            lane.keep_leases_light(batch)
+        self._commit(lane, batch)
 
-    def _commit(self, batch: _Batch) -> None:
-        work = Transaction([*map(_REQUEST, batch)], self.clock.now, self._last_created)
-        self.backend.transact(work, partial(self._committed, batch))
+    def _without_heavy(self, batch: Batch, slow: Collection[str] = ()) -> Batch:
+        heavy = self._heavy
+        batch = heavy.take_from(self._main, batch, slow)
+        if heavy.queue and not heavy.is_busy:
+            heavy.is_busy = True
+            self.soon(self._gather, heavy, len(heavy.queue))
+        return batch
 
-    def _committed(self, batch: _Batch, outcome: Outcome | StoreError) -> None:
+    def _commit(self, lane: Lane, batch: Batch, *, may_step_aside: bool = True) -> None:
+        if not batch:
+            return self.soon(self._gather, lane, len(lane.queue))
+        requests = [*map(_REQUEST, batch)]
+        work = Transaction(requests, self.clock.now, self._last_created, self._own_rows, lane.name)
+        work.may_step_aside = may_step_aside and lane is self._main
+        if lane.locked_batches:
+            work.is_contended, lane.locked_batches = True, lane.locked_batches - 1
+        self.backend.transact(work, partial(self._committed, lane, batch, work))
+
+    def _committed(self, lane: Lane, batch: Batch, work: Transaction, outcome: Result) -> None:
         if isinstance(outcome, Outcome):
+            if self.backend.is_distant and not work.is_contended:
+                lane.note_try(was_outrun=work.was_outrun)
+            if lane is self._heavy:
+                self._heavy.release(batch)
             self._is_grouping = len(batch) > bounds.SMALL_BATCH_REQUESTS
             try:
                 self._deliver(batch, outcome)
@@ -192,17 +218,21 @@ class Store:
                 self._is_grouping = False
                 if self._follow_ups:
                     self.soon(self._follow_up)
+        elif isinstance(outcome, Heavy):
+            lane.put_back(lane.take_halves())
+            left = self._without_heavy(batch, outcome.subjects)
+            return self._commit(lane, left, may_step_aside=len(left) < len(batch))
         elif isinstance(outcome, RefusedError) and len(batch) > 1:
-            self._halves += batch[len(batch) // 2 :], batch[: len(batch) // 2]
+            lane.split(batch)
         else:
-            self._fail(batch, outcome)
-        if self._halves:
-            self._commit(self._halves.pop())
+            self._fail(lane, batch, outcome)
+        if lane.halves:
+            self._commit(lane, lane.halves.pop())
         else:
-            self.soon(self._gather, len(self._queue) + len(batch))
+            self.soon(self._gather, lane, len(lane.queue) + len(batch))
 
-    def _deliver(self, batch: _Batch, outcome: Outcome) -> None:
-        self._last_created = outcome.tx.last_created
+    def _deliver(self, batch: Batch, outcome: Outcome) -> None:
+        self._last_created = max(self._last_created, outcome.tx.last_created)
         self.commits += bool(outcome.writes)
         self._safely(self._report, outcome)
         notices, notify, delivered = outcome.tx.notices, self.switchboard.notify, 0
@@ -216,12 +246,16 @@ class Store:
                 self._safely(notify, notice)
             self._safely(self._notify_others, notices)
 
-    def _fail(self, batch: _Batch, error: StoreError) -> None:
+    def _fail(self, lane: Lane, batch: Batch, error: StoreError) -> None:
+        followers: Batch = []
         if not isinstance(error, RefusedError):
-            while self._halves:
-                batch += self._halves.pop()
-            batch += self._queue
-            self._queue.clear()
+            batch += [*lane.take_halves(), *lane.queue]
+            lane.queue.clear()
+            if lane is self._heavy:
+                followers = self._heavy.followers_in(self._main)
+        if lane is self._heavy:
+            self._heavy.release(batch)
+        batch += followers
         for _, callback in batch:
             self._safely(callback, type(error)(*error.args))
 

@@ -56,7 +56,9 @@ class Residents:
         if isinstance(alert.news, Taken):
             self.take_in(alert.news)
         else:
-            (self.by_id.get(alert.run_id) or self._add(alert.run_id)).alert(alert.news)
+            (self.by_id.get(alert.run_id) or self._add(alert.run_id)).alert(
+                alert.news, alert.log_end
+            )
 
     def take_in(self, taken: Taken) -> None:
         if earlier := self.by_id.get(taken.run.id):  # the run went away and came back

@@ -103,9 +103,11 @@ class RunActor:
         self.phase, action = _MOVES[self.phase][_WAKE]
         action(self, None)
 
-    def alert(self, page: InboxPage | None) -> None:
-        """The inbox has more. With None, the store must be asked."""
-        self._inbox.add(page)
+    def alert(self, page: InboxPage | None, log_end: tuple[int, int, int] | None) -> None:
+        """The inbox has more. The store must be asked, unless the page is the very next news."""
+        fence = None if self._run is None else self._committed.fence
+        is_next = fence is not None and log_end == (fence.epoch, fence.log, fence.length)
+        self._inbox.append(page if is_next else None)
         self.wake()
 
     def evict(self) -> None:

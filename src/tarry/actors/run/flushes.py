@@ -65,7 +65,11 @@ def next_flush(
         size += len(fact.result) if type(fact) is StepCompleted else 0
     for start in step_starts:
         size += len(start.arguments or b"") if type(start) is StepStarted else 0
+    deadline = output.next_deadline
+    for timer in output.timers:
+        deadline = min(timer.deadline, deadline or timer.deadline)
     return Flush(
+        deadline=deadline,
         size=size,
         fence=committed.fence,
         facts=output.facts,

@@ -9,9 +9,9 @@ from tarry.model.inbox import InboxPage, Message
 class Inbox:
     """A copy of the store's inbox from the first message not yet taken, up to one cursor.
 
-    All that it learns comes through `add`, as pages, in the order that the store made them. A page
-    is the truth about its range, so it replaces whatever is held from its start on. That is how
-    payloads that a disposal has removed are forgotten.
+    All that it learns comes through `add`, as pages. A page is the truth about its range, so it
+    replaces whatever is held from its start on. That is how payloads that a disposal has removed
+    are forgotten.
     """
 
     __slots__ = ("_bytes", "_cursor", "complete_at", "has_cancel", "is_behind", "messages")
@@ -34,11 +34,18 @@ class Inbox:
         self.messages.clear()
         self.add(page)
 
-    def add(self, page: InboxPage | None) -> None:
-        """None is word that the store has more, from another process."""
-        if page is None or page.first > self._cursor:
+    def append(self, page: InboxPage | None) -> None:
+        """From a notice, which may have been overtaken. None is only word that there is more."""
+        if page is None or page.first != self._cursor:
+            self.is_behind = True
+        else:
+            self.add(page)
+
+    def add(self, page: InboxPage) -> None:
+        if page.first > self._cursor:
             self.is_behind = True
             return
+        self.is_behind |= page.end < self._cursor  # a notice has overtaken it
         messages = self.messages
         if page.end == self._cursor == page.first and page.complete_at:  # nothing new
             self.complete_at = page.complete_at

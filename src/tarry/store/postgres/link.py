@@ -17,9 +17,18 @@ from tarry.store.postgres.url import Address
 T = TypeVar("T")
 _READ_BYTES = 8192
 if TYPE_CHECKING:
-    Connection = asyncpg.Connection[Any]
+    _Base = asyncpg.Connection[Any]
 else:
-    Connection = asyncpg.Connection
+    _Base = asyncpg.Connection
+
+
+class Connection(_Base):
+    on_notification: Callable[[str], None] | None = None
+
+    # In place of `add_listener`, which takes a round trip for each channel.
+    def _process_notification(self, pid: int, channel: str, payload: str) -> None:
+        if self.on_notification is not None:
+            self.on_notification(payload)
 
 
 class Link:
@@ -57,6 +66,7 @@ class Link:
     async def _connect(self) -> Connection:
         connection = await asyncpg.connect(
             self.address.dsn,
+            connection_class=Connection,
             timeout=self.address.connect_seconds,
             command_timeout=2 * PATIENCE_SECONDS,
             statement_cache_size=0 if self.pooled else 256,

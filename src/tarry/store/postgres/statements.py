@@ -16,26 +16,24 @@ from tarry.store.rows import UNLOCKED, Row, Values
 from tarry.store.tx.operations import SEARCHES, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
 
-_STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
+STATEMENT_BYTES = 2**28  # a message to the server holds at most 1 GiB
 _ROW_BYTES = 64  # of the other columns, roughly
 # Classes of SQLSTATE: the connection, a read-only or aborted transaction, login, a missing
 # database, a rollback, a lock, a shutdown or cancel, and the server's own faults.
 _NOT_REFUSALS = ("08", "25", "28", "3D", "40", "55P03", "57", "58")
 # Two writers that add the same new rows must meet them in the same order.
-_WRITING_ORDER = attrgetter("table.lock_rank", "table.table", "verb", "columns")
+WRITING_ORDER = attrgetter("table.lock_rank", "table.table", "verb", "columns")
 # A write without its rows, and whether there are several.
-_Form = tuple[str, type[Row], tuple[str, ...], bool]
+Form = tuple[str, type[Row], tuple[str, ...], bool]
 
 
-async def transact(
-    connection: Connection, work: Transaction, now: Callable[[], int], uplink: Uplink
-) -> Outcome:
+async def transact(connection: Connection, work: Transaction, uplink: Uplink) -> Outcome:
     attempt = work.attempt({})
     try:
         asked = next(attempt)
         while True:
             if isinstance(asked, Load):
-                asked = attempt.send(await _load(connection, asked, now))
+                asked = attempt.send(await _load(connection, asked, work.now))
             else:
                 await _write(connection, asked, uplink)
                 asked = next(attempt)
@@ -49,24 +47,29 @@ def is_refusal(error: asyncpg.PostgresError) -> bool:
 
 
 async def _write(connection: Connection, writes: list[Write], uplink: Uplink) -> None:
-    for group, size in _in_statements(sorted(writes, key=_WRITING_ORDER)):
-        forms: list[_Form] = []
+    for group, size in _in_statements(sorted(writes, key=WRITING_ORDER)):
         arguments: list[Any] = []
-        for write in group:
-            forms.append((write.verb, write.table, write.columns, is_many := len(write.rows) > 1))
-            arguments += _arrays(write) if is_many else write.rows[0]
-        await uplink.write(connection, _writing(tuple(forms)), arguments, size)
+        await uplink.write(connection, _writing(forms_of(group, arguments)), arguments, size)
+
+
+def forms_of(writes: list[Write], arguments: list[Any]) -> tuple[Form, ...]:
+    """Also adds their arguments."""
+    forms = []
+    for write in writes:
+        forms.append((write.verb, write.table, write.columns, is_many := len(write.rows) > 1))
+        arguments += _arrays(write) if is_many else write.rows[0]
+    return tuple(forms)
 
 
 def _in_statements(writes: list[Write]) -> list[tuple[list[Write], int]]:
     """With their sizes. All go in one round trip, unless that would be too large."""
-    if (size := _size(writes)) < _STATEMENT_BYTES:
+    if (size := size_of(writes)) < STATEMENT_BYTES:
         return [(writes, size)] if writes else []
     singles = [[replace(write, rows=[row])] for write in writes for row in write.rows]
-    return [(single, _size(single)) for single in singles]
+    return [(single, size_of(single)) for single in singles]
 
 
-def _size(writes: list[Write]) -> int:
+def size_of(writes: list[Write]) -> int:
     places = [write.table.large_column if write.verb == "insert" else -1 for write in writes]
     values = [row[place] for write, place in zip(writes, places, strict=True) for row in write.rows]
     return sum([len(value) for value in values if type(value) is bytes]) + _ROW_BYTES * len(values)
@@ -84,6 +87,21 @@ async def read(
 ) -> list[Values]:
     text, names = sql.queries("postgres", format)[query]
     return list(map(tuple, await connection.fetch(text, *(parameters[name] for name in names))))
+
+
+async def read_each(
+    connection: Connection, query: str, each: list[dict[str, Any]], format: int
+) -> list[list[Values]]:
+    """In one round trip."""
+    if len(each) == 1:
+        return [await read(connection, query, each[0], format)]
+    text, names = sql.queries("postgres", format)[query]
+    numbered = f"SELECT q.*, ${len(names) + 1}::int FROM ({text.rstrip(';')}) AS q"
+    given = [[*map(one.__getitem__, names), number] for number, one in enumerate(each)]
+    found: list[list[Values]] = [[] for _ in each]
+    for row in await connection.fetchmany(numbered, given):
+        found[row[-1]].append(row[:-1])
+    return found
 
 
 async def _load(connection: Connection, load: Load, now: Callable[[], int]) -> list[Values]:
@@ -106,10 +124,11 @@ def _types(table: type[Row]) -> dict[str, str]:
         kinds = (hint, *get_args(hint))
         return "bigint" if int in kinds else "bytea" if bytes in kinds else "text"
 
-    return {name: sql_type(hint) for name, hint in get_type_hints(table).items()}
+    types = {name: sql_type(hint) for name, hint in get_type_hints(table).items()}
+    return types | {"version": "xid"}
 
 
-def _given(table: type[Row], columns: tuple[str, ...], many: bool, first: int) -> str:
+def given(table: type[Row], columns: tuple[str, ...], many: bool, first: int) -> str:
     """The parameters from number `first` on, as a table named v."""
     casts = ", ".join(
         f"${number}::{_types(table)[column]}{'[]' if many else ''}"
@@ -118,16 +137,16 @@ def _given(table: type[Row], columns: tuple[str, ...], many: bool, first: int) -
     return f"{'unnest(' if many else '(SELECT '}{casts}) AS v ({', '.join(columns)})"
 
 
-def _match(columns: tuple[str, ...]) -> str:
+def match_on(columns: tuple[str, ...]) -> str:
     return " AND ".join(f"t.{column} = v.{column}" for column in columns)
 
 
-def _name(table: type[Row]) -> str:
+def name_of(table: type[Row]) -> str:
     return f"tarry.{sql.table_name(table.table)}"
 
 
 def _matching(table: type[Row], columns: tuple[str, ...], many: bool) -> str:
-    return f"FROM {_given(table, columns, many, 1)}, {_name(table)} AS t WHERE {_match(columns)}"
+    return f"FROM {given(table, columns, many, 1)}, {name_of(table)} AS t WHERE {match_on(columns)}"
 
 
 @cache
@@ -150,18 +169,24 @@ def loading(table: type[Row], columns: tuple[str, ...], many: bool, in_order: bo
 
 
 @lru_cache(maxsize=256)
-def _writing(forms: tuple[_Form, ...]) -> str:
-    parts, first = [], 1
-    for verb, table, columns, many in forms:
-        name, given, width = _name(table), _given(table, columns, many, first), table.key_width
-        first += len(columns)
-        if verb == "insert":
-            parts.append(f"INSERT INTO {name} SELECT * FROM {given}")
-        elif verb == "delete":
-            parts.append(f"DELETE FROM {name} AS t USING {given} WHERE {_match(columns)}")
-        else:
-            changes = ", ".join(f"{column} = v.{column}" for column in columns[width:])
-            match = _match(columns[:width])
-            parts.append(f"UPDATE {name} AS t SET {changes} FROM {given} WHERE {match}")
+def _writing(forms: tuple[Form, ...]) -> str:
+    parts = write_parts(forms, 1)
     earlier = ", ".join(f"w{place} AS ({part})" for place, part in enumerate(parts[:-1]))
     return f"WITH {earlier} {parts[-1]}" if earlier else parts[-1]
+
+
+def write_parts(forms: tuple[Form, ...], first: int, provided: str = "true") -> list[str]:
+    parts = []
+    for verb, table, columns, many in forms:
+        name, rows, width = name_of(table), given(table, columns, many, first), table.key_width
+        first += len(columns)
+        if verb == "insert":
+            parts.append(f"INSERT INTO {name} SELECT * FROM {rows} WHERE {provided}")
+        elif verb == "delete":
+            match = f"{provided} AND {match_on(columns)}"
+            parts.append(f"DELETE FROM {name} AS t USING {rows} WHERE {match}")
+        else:
+            changes = ", ".join(f"{column} = v.{column}" for column in columns[width:])
+            match = f"{provided} AND {match_on(columns[:width])}"
+            parts.append(f"UPDATE {name} AS t SET {changes} FROM {rows} WHERE {match}")
+    return parts

@@ -30,7 +30,9 @@ from tarry.store.waking.notices import Replied
 
 def want_rows(rows: Loaded, commands: Sequence[Command]) -> None:
     for command in commands:
-        if type(command) is CreateHook or type(command) is DisposeHook or type(command) is TakeMore:
+        if type(command) is CreateHook:
+            rows.expect_new(TokenRow, command.token)
+        elif type(command) is DisposeHook or type(command) is TakeMore:
             rows.want(TokenRow, command.token)
         elif type(command) is MakeCall:
             cast(CallRequest[Any], command.call).needs(rows)

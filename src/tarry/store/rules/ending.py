@@ -116,6 +116,9 @@ class Cancel(CallRequest[None]):
     reason: str | None
     terminate: bool = False
 
+    def subjects(self) -> tuple[str, ...]:
+        return (self.run_id,)
+
     def needs(self, rows: Loaded) -> None:
         rows.want(RunRow, self.run_id)
 

@@ -43,6 +43,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     wants_inbox: bool = True
     # The body's state. With `applied` None no body ran, and what the last one reported holds.
     applied: int | None = None
+    deadline: int | None = None
     buffered: int = 0
     buffered_bytes: int = 0
     unread_posts: dict[str, int] | None = None
@@ -64,6 +65,10 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         for token, _ in self.closing.disposed if self.closing else ():
             tokens.setdefault(token, False)
         return tokens
+
+    def subjects(self) -> tuple[str, ...]:
+        freed = self.closing.hooks or () if self.closing else ()
+        return self.fence.run_id, *self.tokens(), *(token for token, _ in freed)
 
     def needs(self, rows: Loaded) -> None:
         if self.commands:
@@ -115,7 +120,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
         if self.taken_upto != run.mail_taken:
             inbox.remove_taken(tx, run, self.taken, self.taken_upto)
         if self.applied is not None:
-            run.status, run.applied = "running", self.applied
+            run.status, run.applied, run.deadline = "running", self.applied, self.deadline
             run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
             if self.unread_posts or (run.packed_extras is not None and run.extras().unread_posts):
                 run.set_extras(unread_posts=self.unread_posts or {})

@@ -48,6 +48,9 @@ class Hold(Request[Held | Stale]):
     def size(self) -> int:
         return sum(len(value) for each in self.outcomes for value in envelope.values_in(each))
 
+    def subjects(self) -> tuple[str, ...]:
+        return (self.fence.run_id,)
+
     def needs(self, rows: Loaded) -> None:
         rows.want(RunRow, self.fence.run_id)
         for worker in self.refusal.candidates if self.refusal else ():

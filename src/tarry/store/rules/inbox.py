@@ -18,6 +18,8 @@ _ACCEPTED_AT = attrgetter("accepted_at")
 
 def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) -> None:
     data, seq = encode(event), run.mail_end
+    if run.deadline is not None and not accepted_at:  # it must truly come on that side of it
+        tx.good_until = min(tx.good_until, run.deadline)
     accepted_at, size = accepted_at or tx.now, tx.bulk.size_of(data)
     tx.add((run.id, seq), MailRow(run.id, seq, accepted_at, data))
     run.mail_end += 1
@@ -29,7 +31,7 @@ def put(tx: Tx, run: RunRow, event: AnyEvent, accepted_at: int | None = None) ->
     if tx.bulk.is_whole(data):  # an owner in this process need not read it back
         message = Message(seq, accepted_at, size, event)
         page = InboxPage(seq, seq + 1, [message], tx.now, type(event) is CancelRequested)
-    tx.notify(RunAlert(run.owner, run.id, page))
+    tx.notify(RunAlert(run.owner, run.id, page, (run.epoch, run.log, run.length)))
 
 
 def _account(run: RunRow, size: int, accepted_at: int) -> None:
@@ -64,6 +66,8 @@ def _page_from(run: RunRow, first: int) -> range:
 
 def front(tx: Tx, run: RunRow, *, fence_moved: bool) -> InboxPage:
     first = run.mail_taken
+    if run.deadline is not None and run.deadline <= tx.now:  # a timer will fire on this
+        tx.waits_for_writers = True
     if first == run.mail_end:
         return InboxPage(first, first, [], tx.now)
     seqs = _page_from(run, first)

@@ -15,7 +15,7 @@ from tarry.store.waking.notices import RunAlert
 class Take(Request[list[Taken]]):
     """Takes runs that are due and have no owner."""
 
-    locks_a_lease = True
+    locks_a_lease = searches = True
 
     worker: str
     workflows: tuple[str, ...]
@@ -39,7 +39,7 @@ class Take(Request[list[Taken]]):
 class TakeStalled(Request[list[Taken]]):
     """Takes those of these stalled runs that the worker has yet to try."""
 
-    locks_a_lease = True
+    locks_a_lease = searches = True
 
     worker: str
     run_ids: list[str]
@@ -64,6 +64,9 @@ class Retake(Request[Taken | Stale]):
     worker: str
     run_id: str
     last_seen: Fence | None = None
+
+    def subjects(self) -> tuple[str]:
+        return (self.run_id,)
 
     def needs(self, rows: Loaded) -> None:
         _want_to_give(rows, self.run_id)

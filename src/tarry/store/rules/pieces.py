@@ -45,6 +45,9 @@ class KeepPiece(Request[Stale | None]):
     def size(self) -> int:
         return len(self.piece)
 
+    def subjects(self) -> tuple[str, ...]:
+        return (self.fence.run_id,)
+
     def needs(self, rows: Loaded) -> None:
         rows.want(RunRow, self.fence.run_id)
         rows.want(PieceKeyRow, (self.fence.run_id, self.digest))

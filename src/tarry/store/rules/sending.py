@@ -80,6 +80,9 @@ class Send(CallRequest[HookInfo | None]):
     def size(self) -> int:
         return len(self.payload)
 
+    def subjects(self) -> tuple[str, ...]:
+        return (self.token,)
+
     def join_trace(self, trace: str | None) -> None:
         self.trace = self.trace or trace
         if self.start is not None:
@@ -92,9 +95,9 @@ class Send(CallRequest[HookInfo | None]):
         if token is not None and token.live:
             rows.want(RunRow, token.run_id)
         if self.repeated or not self.id_is_new:
-            rows.want(ResumeRow, (self.token, self.resume_id))
+            rows.expect_new(ResumeRow, (self.token, self.resume_id))
             if token is not None and token.live:
-                rows.want(RunResumeRow, (token.run_id, self.resume_id))
+                rows.expect_new(RunResumeRow, (token.run_id, self.resume_id))
 
     def apply(self, tx: Tx, caller: Caller | None = None) -> HookInfo | None:
         row = tx.get(TokenRow, self.token)

@@ -38,7 +38,7 @@ class Start(CallRequest[str]):
         if self.owner is not None:
             rows.want(WorkerRow, self.owner)
         if (key := self.run.key) is not None:
-            rows.want(StartKeyRow, (key.text, key.namespace))
+            rows.expect_new(StartKeyRow, (key.text, key.namespace))
 
     def apply(self, tx: Tx, caller: Caller | None = None) -> str:
         new = self.run

@@ -34,6 +34,9 @@ class WriteStream(Request[None], kw_only=True):
     def size(self) -> int:
         return sum(map(len, self.values))
 
+    def subjects(self) -> tuple[str, ...]:
+        return (self.step_run_id,)
+
     def needs(self, rows: Loaded) -> None:
         rows.want(RunRow, self.run_id)
         rows.want(RunRow, self.step_run_id)
@@ -85,6 +88,9 @@ class SaveCheckpoint(Request[None]):
     @property
     def size(self) -> int:
         return len(self.checkpoint.value)
+
+    def subjects(self) -> tuple[str, ...]:
+        return (self.checkpoint.run_id,)
 
     def needs(self, rows: Loaded) -> None:
         rows.want(RunRow, self.checkpoint.run_id)

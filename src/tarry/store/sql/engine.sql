@@ -16,6 +16,13 @@ SELECT r.* FROM json_array_elements_text(:workflows) AS w, LATERAL (
 ) AS r
 ORDER BY r.wake_at LIMIT :limit;
 
+-- name: due_unlocked.postgres
+SELECT r.* FROM json_array_elements_text(:workflows) AS w, LATERAL (
+    SELECT *, xmin FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now
+    ORDER BY wake_at LIMIT :limit
+) AS r
+ORDER BY r.wake_at LIMIT :limit;
+
 -- name: next_due
 SELECT
     (SELECT min((SELECT min(wake_at) FROM tarry.runs WHERE workflow = w.value AND wake_at IS NOT NULL))

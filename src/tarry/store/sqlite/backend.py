@@ -23,6 +23,8 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
 class Sqlite:
+    is_distant = False
+
     def __init__(self, path: Path) -> None:
         self.name = self.location = str(path)
         self.clock = Clock()
@@ -63,9 +65,11 @@ class Sqlite:
             except Exception as error:  # a constraint, or a value that SQLite cannot hold
                 raise RefusedError(f"The store {self.name} failed: {error!r}") from None
 
-    async def read(self, query: str, parameters: dict[str, Any]) -> list[Values]:
+    async def read(self, query: str, each: list[dict[str, Any]]) -> list[list[Values]]:
         return await self._reader.call(
-            lambda file: statements.read(file.connection(), query, parameters, self.format)
+            lambda file: [
+                statements.read(file.connection(), query, one, self.format) for one in each
+            ]
         )
 
     async def close(self) -> None:

@@ -16,7 +16,7 @@ from pathlib import Path
 from weakref import WeakSet
 
 from tarry.errors import StoreError
-from tarry.store.waking.notices import Notice, from_lines, to_messages
+from tarry.store.waking.notices import Notice, Topic, from_lines, to_messages
 
 _ARRIVED = "arrived "  # and the id of the process
 _GONE = ".gone-"  # and the same
@@ -26,6 +26,7 @@ _KEEP_GONE_SECONDS = 3600
 class FifoDoorbell:
     poll_seconds = 1.0
     presence = 0  # its id is enough
+    tunings = 0
 
     def __init__(self, database: Path) -> None:
         self._folder = database.with_name(f"{database.name}-bells")
@@ -88,6 +89,12 @@ class FifoDoorbell:
                     self._connect(name)
             for notice in from_lines(lines):
                 self._on_notice(notice)
+
+    def hear(self, topic: Topic, since: int) -> None:
+        """Every notice comes anyway."""
+
+    def stop_hearing(self, topic: Topic) -> None:
+        pass
 
     def send(self, notices: list[Notice]) -> None:
         self._receive()  # a process may have arrived since the loop last read the pipe

@@ -33,6 +33,10 @@ class Loaded:
             return None
         return values
 
+    def expect_new(self, table: type[Row], key: Any) -> None:
+        """Wants a row that is most likely not there."""
+        self.want(table, key)
+
     def peek(self, table: type[R], key: Any) -> R | None:
         values = self.rows[table].get(key) or self.want(table, key)
         return None if values is None else table(*values)

@@ -37,3 +37,29 @@ class Write(Struct, gc=False):
     table: type[Row]
     columns: tuple[str, ...]  # an update's start with the key
     rows: list[Values]
+
+
+# The rest are for a transaction that holds no locks while it decides. See unlocked.py.
+
+Version = int  # of a row. It changes whenever the row is written
+
+
+class Look(Struct, gc=False):
+    """Reads for several loads at one moment, with no lock. Each row is followed by its version."""
+
+    loads: list[Load]
+    worker: str  # whose runs are worth bringing the mail of
+
+
+class Seen(Struct, gc=False):
+    rows: list[list[Values]]  # for each load
+    beside: dict[type[Row], list[Values]]  # others, which are likely to be wanted next
+
+
+class CheckedWrite(Struct, gc=False):
+    """Locks these rows, and writes only if each is as it was. It gives the new version, or None."""
+
+    versions: dict[type[Row], dict[Any, Version | None]]  # None for a row that was not there
+    good_until: int  # the store's time, by which it must have the locks
+    writes: list[Write]
+    waits_for_runs: bool = True  # if not, one that another writer has locked counts as changed

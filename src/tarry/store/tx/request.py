@@ -1,5 +1,6 @@
 """The base of everything that the store can be asked to do."""
 
+from collections.abc import Collection
 from typing import ClassVar, Generic, TypeVar
 
 from msgspec import Struct
@@ -14,6 +15,7 @@ class Request(Struct, Generic[Answer], kw_only=True):
     """A request's fields, the rows that it needs and its rule, in one class."""
 
     locks_a_lease: ClassVar[bool] = False  # so it must not share a commit that is slow to upload
+    searches: ClassVar[bool] = False  # for work, which is slow and in no order with the rest
 
     # Set once an attempt may have committed: ids that were new must then be looked up.
     repeated: bool = False
@@ -22,6 +24,10 @@ class Request(Struct, Generic[Answer], kw_only=True):
     def size(self) -> int:
         """Roughly the bytes that it adds to a commit."""
         return 0
+
+    def subjects(self) -> Collection[str]:
+        """The runs and tokens on which it keeps its place among requests, also beside slow ones."""
+        return ()
 
     def needs(self, rows: Loaded) -> None:
         """Names the rows that the rule will probably read, so that a batch locks them in order.

@@ -10,6 +10,7 @@ from tarry.store.rows import UNLOCKED
 from tarry.store.tx.bulk import Bulk, Exchange
 from tarry.store.tx.loaded import Known, Loaded, Lookup
 from tarry.store.tx.operations import SEARCHES, Load, Write
+from tarry.store.tx.own_rows import OwnRows
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
@@ -24,13 +25,23 @@ class Outcome(Struct):
 class Transaction:
     """Loads what its requests need, runs their rules until none misses a row, and writes."""
 
+    # For a store that first tries with no locks. See unlocked.py.
+    may_step_aside = False  # for others, if its rows would be slow to fetch
+    is_contended = False  # so that would be a waste
+    was_outrun = False
+
     def __init__(
-        self, requests: list[Request[Any]], now: Callable[[], int], last_created: int
+        self,
+        requests: list[Request[Any]],
+        now: Callable[[], int],
+        last_created: int,
+        own: OwnRows,
+        lane: str,
     ) -> None:
-        self.requests = requests
+        self.requests, self.own, self.lane = requests, own, lane
         self.passes = 0
         self._last_created = last_created
-        self._now = now
+        self.now = now
         self._locks: dict[Lookup, dict[Any, None]] = {}
 
     def attempt(self, known: Known) -> Exchange[Outcome]:
@@ -41,14 +52,14 @@ class Transaction:
         loaded, bulk = Loaded(known), Bulk()
         for lookup, wanted in self._locks.items():
             loaded.wanted[lookup].update(wanted)
-        locked_rank = -1
+        locked_rank, self.passes = -1, 0
         unready = self.requests
         broken: dict[int, Exception] = {}
         while True:
-            unready = _lacking_rows(unready, loaded)
+            unready = lacking_rows(unready, loaded)
             if loaded.wanted:
                 locked_rank = yield from self._load_next(loaded, bulk, locked_rank)
-            elif outcome := self._pass(loaded, bulk, broken):
+            elif outcome := self.run_rules(loaded, bulk, broken):
                 if bulk.has_stand_ins:
                     yield from bulk.write(outcome.writes)
                 elif outcome.writes:
@@ -74,10 +85,10 @@ class Transaction:
                 loaded.add(lookup, keys, (yield Load(table, column, keys, in_order)))
         return locked_rank
 
-    def _pass(self, loaded: Loaded, bulk: Bulk, broken: dict[int, Exception]) -> Outcome | None:
+    def run_rules(self, loaded: Loaded, bulk: Bulk, broken: dict[int, Exception]) -> Outcome | None:
         """None if the pass does not count, as it missed rows or met a broken rule."""
         self.passes += 1
-        tx = Tx(loaded, bulk, self._now(), self._last_created)
+        tx = Tx(loaded, bulk, self.now(), self._last_created)
         answers: list[Any] = []
         notices_upto = []
         for place, request in enumerate(self.requests):
@@ -94,7 +105,7 @@ class Transaction:
         return None if loaded.wanted else Outcome(answers, notices_upto, tx.writes(), tx)
 
 
-def _lacking_rows(requests: list[Request[Any]], loaded: Loaded) -> list[Request[Any]]:
+def lacking_rows(requests: list[Request[Any]], loaded: Loaded) -> list[Request[Any]]:
     lacking = []
     for request in requests:
         misses = loaded.misses

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import astuple
 
+from tarry.model.clock import END_OF_TIME
 from tarry.model.events import AnyEvent
 from tarry.store.rows import Row, RunRow, Values
 from tarry.store.tx.bulk import Bulk
@@ -26,6 +27,10 @@ class Tx:
     never how many rows it touches.
     """
 
+    # For a store that decides with no lock held, and takes the locks as it writes.
+    good_until = END_OF_TIME  # the decisions stand only if it has them before this
+    waits_for_writers = False  # it must take them, even with nothing to write
+
     def __init__(self, loaded: Loaded, bulk: Bulk, now: int, last_created: int) -> None:
         self.now = now
         self.bulk = bulk
@@ -37,13 +42,13 @@ class Tx:
         self.logged: list[tuple[str, str, list[AnyEvent]]] = []
         self.warnings: list[tuple[str, dict[str, Any]]] = []
         self._loaded = loaded
-        self._rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
+        self.rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
         self._assumed: list[tuple[type[Row], Any, Values]] = []
         self._erased: dict[tuple[type[Row], str], list[Any]] = {}
         self._indexes: dict[type[Row], dict[str, _Index]] = {}
 
     def get(self, table: type[R], key: Any) -> R | None:
-        rows = self._rows[table]
+        rows = self.rows[table]
         row: R | None = rows.get(key, NOT_LOADED)
         if row is NOT_LOADED:
             values = self._loaded.rows[table].get(key) or self._loaded.want(table, key)
@@ -65,7 +70,7 @@ class Tx:
         self.get_all(table, self._loaded.want_found(table, column, value))
         indexes = self._indexes.setdefault(table, {})
         if column not in indexes:
-            indexes[column] = _Index(self._rows[table], column)
+            indexes[column] = _Index(self.rows[table], column)
         return self.get_all(table, indexes[column].keys_with(value))
 
     def due_runs(self, workflows: tuple[str, ...], limit: int) -> list[RunRow]:
@@ -75,31 +80,35 @@ class Tx:
     def holding(self, table: type[R], owner: str, data: bytes) -> list[R]:
         """Some of a run's or a token's rows whose events hold these bytes. It reads them all."""
         self.get_all(table, self._loaded.want_found(table, HOLDING, (owner, data)))
-        rows = filter(None, self._rows[table].values())
+        rows = filter(None, self.rows[table].values())
         return [row for row in rows if (each := astuple(row))[0] == owner and data in each[-1]]
 
     def has_added(self, table: type[Row], key: Any) -> bool:
-        return self._rows[table].get(key) is not None
+        return self.rows[table].get(key) is not None
 
     @property
     def will_run_again(self) -> bool:
         return bool(self._loaded.wanted)
 
+    @property
+    def erases(self) -> bool:
+        return bool(self._erased)
+
     def add(self, key: Any, row: R) -> R:
         """Adds or replaces a row that was looked for, or adds one whose key is known to be new."""
-        self._rows[type(row)][key] = row
+        self.rows[type(row)][key] = row
         if self._indexes:
             self._may_change(type(row), key)
         return row
 
     def delete(self, table: type[Row], key: Any) -> None:
-        self._rows[table][key] = None
+        self.rows[table][key] = None
 
     def delete_known(self, row: Row) -> None:
         """Deletes a row that is known to exist, and that a later rule may add again."""
         table, values = type(row), astuple(row)
         key = row.key_of(values)
-        if key not in self._rows[table]:
+        if key not in self.rows[table]:
             self._assumed.append((table, key, values))
         self.delete(table, key)
 
@@ -114,7 +123,7 @@ class Tx:
             writes.append(Write("delete", table, (column,), [(value,) for value in erased]))
         for table, key, values in self._assumed:
             self._loaded.rows[table].setdefault(key, values)
-        for table, rows in self._rows.items():
+        for table, rows in self.rows.items():
             if rows:
                 add_differences(writes, table, self._loaded.rows[table], rows)
         return writes

@@ -3,17 +3,26 @@
 from collections.abc import Callable, Container, Mapping
 from typing import Protocol
 
-from tarry.store.waking.notices import Notice
+from tarry.store.waking.notices import Notice, Topic
 
 
 class Doorbell(Protocol):
     poll_seconds: float  # how often to look anyway, in case a notice was lost
     presence: int  # what other processes must know, to look for this one
 
+    @property
+    def tunings(self) -> int:
+        """How often it has begun to hear more."""
+
     async def open(self, own_id: str, on_notice: Callable[[Notice], None]) -> None: ...
 
+    def hear(self, topic: Topic, since: int) -> None:
+        """Asks for such notices. It makes one up if any may have been missed since `tunings`."""
+
+    def stop_hearing(self, topic: Topic) -> None: ...
+
     def send(self, notices: list[Notice]) -> None:
-        """To every other process that has the store open. It never blocks or raises."""
+        """To the other processes that ask for them, and maybe more. It never blocks or raises."""
 
     async def absent(self, others: Mapping[str, int]) -> Container[str]:
         """Those, given by id with their presence, that are not to be seen. Workers ask often."""

@@ -25,6 +25,9 @@ class Notice(Struct, gc=False):
     key: str = EVERYONE  # listeners choose by the notice's class and this
 
 
+Topic = tuple[type[Notice], str]  # a class of notice, and a key
+
+
 class RunDue(Notice):
     """A run without an owner needs one now."""
 
@@ -42,6 +45,7 @@ class RunAlert(Notice):
 
     run_id: str = ""
     news: Taken | InboxPage | None = None
+    log_end: tuple[int, int, int] | None = None  # the epoch, log and length that a page goes with
 
 
 class RunLeft(Notice):

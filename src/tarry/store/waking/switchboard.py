@@ -6,10 +6,9 @@ from typing import Any, Self, TypeVar
 
 from tarry.errors import StoreError
 from tarry.store.waking.doorbell import Doorbell
-from tarry.store.waking.notices import Closed, Notice
+from tarry.store.waking.notices import Closed, Notice, Topic
 
 N = TypeVar("N", bound=Notice)
-Topic = tuple[type[Notice], str]  # a class of notice, and a key
 _POLLS_A_SECOND = 200  # by all who wait, together
 
 
@@ -19,6 +18,7 @@ class Switchboard:
     def __init__(self, doorbell: Doorbell) -> None:
         self._doorbell = doorbell
         self._listeners: dict[Topic, dict[Callable[[Any], None], None]] = {}
+        self._near: dict[Topic, int] = {}  # not yet asked of the doorbell, with its tunings then
         self._polled_next: dict[Callable[[], None], None] = {}
         self._polled_later: dict[Callable[[], None], None] = {}
         self._poll: asyncio.TimerHandle | None = None
@@ -29,13 +29,27 @@ class Switchboard:
         return max(self._doorbell.poll_seconds, len(self._listeners) / _POLLS_A_SECOND)
 
     def listen(self, kind: type[N], key: str, listener: Callable[[N], None]) -> None:
-        self._listeners.setdefault((kind, key), {})[listener] = None
+        self.listen_here(kind, key, listener)
+        self.reach((kind, key))
+
+    def listen_here(self, kind: type[N], key: str, listener: Callable[[N], None]) -> None:
+        """Other processes' notices may not come until `reach()`, which most waits never need."""
+        if listeners := self._listeners.get(topic := (kind, key)):
+            listeners[listener] = None
+        else:
+            self._listeners[topic], self._near[topic] = {listener: None}, self._doorbell.tunings
+
+    def reach(self, topic: Topic) -> None:
+        if (since := self._near.pop(topic, None)) is not None and topic[0].sent_fields:
+            self._doorbell.hear(topic, since)
 
     def unlisten(self, kind: type[N], key: str, listener: Callable[[N], None]) -> None:
-        listeners = self._listeners.get((kind, key), {})
-        listeners.pop(listener, None)
-        if not listeners:
-            self._listeners.pop((kind, key), None)
+        if listeners := self._listeners.get(topic := (kind, key)):
+            listeners.pop(listener, None)
+            if not listeners:
+                del self._listeners[topic]
+                if self._near.pop(topic, None) is None:
+                    self._doorbell.stop_hearing(topic)
 
     def notify(self, notice: Notice) -> None:
         if listeners := self._listeners.get((type(notice), notice.key)):
@@ -92,7 +106,7 @@ class Watch:
 
     def __enter__(self) -> Self:
         for kind, key in self._topics:
-            self._switchboard.listen(kind, key, self._on_notice)
+            self._switchboard.listen_here(kind, key, self._on_notice)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -116,8 +130,13 @@ class Watch:
         if self._waiter is not None and not self._waiter.done():
             self._waiter.set_result(None)
 
-    async def wait(self, at_most: float | None = None) -> None:
-        """Until a notice comes, or until it is time to look again anyway."""
+    async def wait(self, at_most: float | None = None, *, is_near: bool = False) -> None:
+        """Until a notice comes, or until it is time to look again anyway.
+
+        If it `is_near`, the notice is sure to come from this process.
+        """
+        for topic in () if is_near else self._topics:
+            self._switchboard.reach(topic)
         if not self._is_woken and not self._switchboard.closed:
             loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()

@@ -27,6 +27,7 @@ ALTER TABLE tarry.runs ADD COLUMN first_build TEXT;
 ALTER TABLE tarry.runs ADD COLUMN last_build TEXT;
 ALTER TABLE tarry.runs ADD COLUMN python TEXT;
 ALTER TABLE tarry.runs ADD COLUMN offered_upto BIGINT;
+ALTER TABLE tarry.runs ADD COLUMN deadline BIGINT;
 CREATE INDEX runs_stalled ON tarry.runs (workflow, offered_upto) WHERE offered_upto IS NOT NULL;
 
 -- In quotes, as an index has no format in its name.
