@@ -42,10 +42,13 @@ class Residents:
         return self._lease.is_draining
 
     @property
+    def busy(self) -> int:
+        return len(self.by_id) - len(self._idle) - len(self._queued)
+
+    @property
     def room(self) -> int:
         """How many more runs the worker can work on."""
-        busy = len(self.by_id) - len(self._idle) - len(self._queued)
-        return 0 if self._lease.is_draining else self._most_busy - busy
+        return 0 if self._lease.is_draining else self._most_busy - self.busy
 
     @property
     def spare_room(self) -> int:

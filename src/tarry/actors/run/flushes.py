@@ -21,17 +21,18 @@ FINAL_DRAIN_TRIES = 8
 class Committed:
     """What the store is known to have of a run."""
 
-    __slots__ = ("_buffered", "_was_refused", "choices", "deaths", "fence")
+    __slots__ = ("_buffered", "_was_refused", "applied", "choices", "deaths", "fence")
 
     def __init__(self, run: RunRow, extras: Extras | None) -> None:
         self.fence = Fence.of(run)
         self.choices = NO_CHOICES if extras is None else extras.choices()
         self.deaths = NO_DEATHS if extras is None else extras.deaths
         self._was_refused = extras is not None and bool(extras.stall or extras.refused_by)
-        self._buffered = run.buffered
+        self._buffered, self.applied = run.buffered, run.applied
 
     def now_has(self, flush: Flush, answer: Flushed) -> None:
         self.fence, self._buffered = answer.fence, flush.buffered
+        self.applied = flush.applied or self.applied
         self.choices, self._was_refused = flush.choices or self.choices, False
 
     def lacks_state(self, output: Output, inbox: Inbox) -> bool:
@@ -79,7 +80,8 @@ def next_flush(
         taken=taken,
         taken_upto=inbox.first,
         wants_inbox=not inbox.messages,
-        applied=output.applied,
+        # A flush that only asks for the inbox then changes nothing, and needs no commit.
+        applied=output.applied if has_writes else committed.applied,
         buffered=output.buffered,
         buffered_bytes=output.buffered_bytes,
         unread_posts=output.unread_posts,

@@ -12,7 +12,7 @@ from tarry.store.backend import PATIENCE_SECONDS
 from tarry.store.postgres import statements
 from tarry.store.postgres.clock import NOW, STARTED_AT, ServerClock, steady
 from tarry.store.postgres.link import Connection
-from tarry.store.postgres.statements import Form, given, match_on, name_of
+from tarry.store.postgres.statements import Form, as_columns, as_given, given, match_on, name_of
 from tarry.store.postgres.uplink import Uplink
 from tarry.store.rows import MailRow, Row, RunRow, TokenRow
 from tarry.store.tx.operations import DUE, CheckedWrite, Load, Look, Seen, Version
@@ -39,7 +39,8 @@ def _arguments(load: Load, now: Callable[[], int]) -> list[Any]:
     if load.column == DUE:
         return [*map(load.as_search(now)[1].get, sql.queries("postgres")[_DUE].parameters)]
     is_wide = load.column is None and load.table.key_width > 1
-    arrays = [*zip(*load.keys, strict=True)] if is_wide else [load.keys]
+    columns = zip(*load.keys, strict=True) if is_wide else [load.keys]
+    arrays = as_columns(load.table, _matched(load.table, load.column), columns)
     return arrays if load.at_most_bytes is None else [*arrays, load.at_most_bytes]
 
 
@@ -76,8 +77,12 @@ def _due(first: int) -> tuple[str, int]:
     return shifted.rstrip(";"), first + len(names)
 
 
+def _matched(table: type[Row], column: str | None) -> tuple[str, ...]:
+    return table.__struct_fields__[: table.key_width] if column is None else (column,)
+
+
 def _loading(table: type[Row], column: str | None, is_bounded: bool, first: int) -> tuple[str, int]:
-    columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
+    columns = _matched(table, column)
     fields, after = [f"t.{each}" for each in table.__struct_fields__], first + len(columns)
     if is_bounded:
         fields[-1] = f"CASE WHEN length({fields[-1]}) <= ${after}::bigint THEN {fields[-1]} END"
@@ -103,7 +108,7 @@ async def write(
         for is_there, rows in (True, there), (False, absent):
             if rows:
                 form = table.lock_rank, table.table, is_there, len(rows) > 1, table
-                checks.append((form, zip(*rows, strict=True) if len(rows) > 1 else rows[0]))
+                checks.append((form, as_given(table, _checked_columns(table, is_there), rows)))
     checks.sort(key=lambda each: each[0][:3])
     slack, now = _SLACK + 2 * clock.round_trip, clock.now()
     latest = now + slack + round(uplink.seconds_for(size) * SECOND)
@@ -116,6 +121,11 @@ async def write(
     ((version, server, started_at),) = await uplink.write(connection, statement, arguments, size)
     clock.note(asked_at, server, started_at)
     return version  # type: ignore[no-any-return]
+
+
+def _checked_columns(table: type[Row], is_there: bool) -> tuple[str, ...]:
+    key = table.__struct_fields__[: table.key_width]
+    return (*key, "version") if is_there else key
 
 
 @lru_cache(maxsize=256)
@@ -134,7 +144,7 @@ def checking(
         )
     for _, _, is_there, many, table in checks:
         key = table.__struct_fields__[: table.key_width]
-        columns = (*key, "version") if is_there else key
+        columns = _checked_columns(table, is_there)
         source = f"{given(table, columns, many, first)}, {name_of(table)} AS t"
         rows = f"SELECT FROM {source} WHERE {match_on(key)}"
         lock = f"FOR UPDATE OF t{' SKIP LOCKED' if table is RunRow and not waits_for_runs else ''}"
@@ -143,7 +153,8 @@ def checking(
         elif many:
             order = ", ".join(f"t.{column}" for column in key)
             locked = f"{rows} AND t.xmin = v.version ORDER BY {order} {lock}"
-            failures.append(f"(SELECT count(*) FROM ({locked}) AS same) < cardinality(${first})")
+            count = f"json_array_length(${first})"
+            failures.append(f"(SELECT count(*) FROM ({locked}) AS same) < {count}")
         else:
             failures.append(f"NOT EXISTS ({rows} AND t.xmin = v.version {lock})")
         first += len(columns)

@@ -27,5 +27,5 @@ async def configure(connection: Connection, *, pooled: bool) -> None:
         return
     # asyncpg asks the server about each type at its first use, which must stay on one session.
     await connection.execute(BEGIN)
-    await connection.fetch("SELECT '{}'::bigint[], '{}'::bytea[], '{}'::xid[], ARRAY[ROW(1)]")
+    await connection.fetch("SELECT '{}'::bytea[], ARRAY[ROW(1)]")
     await connection.execute("COMMIT")

@@ -1,11 +1,12 @@
 """A transaction's loads and writes as PostgreSQL statements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
-from operator import attrgetter
+from operator import attrgetter, call, itemgetter
 from typing import Any, get_args, get_type_hints
 
 import asyncpg
+from msgspec import json
 from msgspec.structs import replace
 
 from tarry.model.events import FORMAT
@@ -56,8 +57,11 @@ def forms_of(writes: list[Write], arguments: list[Any]) -> tuple[Form, ...]:
     """Also adds their arguments."""
     forms = []
     for write in writes:
-        forms.append((write.verb, write.table, write.columns, is_many := len(write.rows) > 1))
-        arguments += _arrays(write) if is_many else write.rows[0]
+        table, rows = write.table, write.rows
+        forms.append((write.verb, table, write.columns, is_many := len(rows) > 1))
+        if is_many and write.verb == "insert" and table.lock_rank != UNLOCKED:
+            rows = sorted(rows, key=itemgetter(*range(table.key_width)))
+        arguments += as_given(table, write.columns, rows)
     return tuple(forms)
 
 
@@ -73,13 +77,6 @@ def size_of(writes: list[Write]) -> int:
     places = [write.table.large_column if write.verb == "insert" else -1 for write in writes]
     values = [row[place] for write, place in zip(writes, places, strict=True) for row in write.rows]
     return sum([len(value) for value in values if type(value) is bytes]) + _ROW_BYTES * len(values)
-
-
-def _arrays(write: Write) -> Values:
-    rows = write.rows
-    if write.verb == "insert" and write.table.lock_rank != UNLOCKED:
-        rows = sorted(rows, key=write.table.key_of)
-    return tuple(zip(*rows, strict=True))
 
 
 async def read(
@@ -110,7 +107,7 @@ async def _load(connection: Connection, load: Load, now: Callable[[], int]) -> l
         return await read(connection, *load.as_search(now))
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     rows = keys if len(columns) > 1 else [(key,) for key in keys]
-    arguments = rows[0] if len(rows) == 1 else tuple(zip(*rows, strict=True))
+    arguments = as_given(table, columns, rows)
     if load.at_most_bytes is None:
         text = loading(table, columns, len(rows) > 1, load.in_order)
     else:
@@ -130,11 +127,46 @@ def _types(table: type[Row]) -> dict[str, str]:
 
 def given(table: type[Row], columns: tuple[str, ...], many: bool, first: int) -> str:
     """The parameters from number `first` on, as a table named v."""
-    casts = ", ".join(
-        f"${number}::{_types(table)[column]}{'[]' if many else ''}"
-        for number, column in enumerate(columns, first)
-    )
-    return f"{'unnest(' if many else '(SELECT '}{casts}) AS v ({', '.join(columns)})"
+    kinds = enumerate(map(_types(table).__getitem__, columns), first)
+    if many:
+        source = f"ROWS FROM ({', '.join(_COLUMNS[kind][0].format(n) for n, kind in kinds)})"
+    else:
+        source = f"(SELECT {', '.join(f'${n}::{kind}' for n, kind in kinds)})"
+    return f"{source} AS v ({', '.join(columns)})"
+
+
+def as_given(table: type[Row], columns: tuple[str, ...], rows: Sequence[Values]) -> Sequence[Any]:
+    """The arguments for `given`."""
+    return rows[0] if len(rows) == 1 else as_columns(table, columns, zip(*rows, strict=True))
+
+
+def as_columns(table: type[Row], names: tuple[str, ...], columns: Iterable[Any]) -> list[Any]:
+    return [*map(call, _packers(table, names), columns)]
+
+
+@cache
+def _packers(table: type[Row], columns: tuple[str, ...]) -> list[Callable[[Values], Any]]:
+    return [_COLUMNS[_types(table)[column]][1] for column in columns]
+
+
+def _as_json(values: Values) -> str:
+    try:
+        return json.encode(values).decode()
+    except UnicodeError as error:
+        raise asyncpg.DataError(f"invalid text: {error}") from None
+
+
+def _as_numbers(values: Values) -> str:
+    return f"{{{_as_json(values)[1:-1]}}}"
+
+
+# How a column of many rows is sent. asyncpg spends more on an array's item than the server on text.
+_COLUMNS: dict[str, tuple[str, Callable[[Values], Any]]] = {
+    "bigint": ("unnest(${}::text::bigint[])", _as_numbers),
+    "xid": ("unnest(${}::text::xid[])", _as_numbers),
+    "text": ("json_array_elements_text(${}::json)", _as_json),
+    "bytea": ("unnest(${}::bytea[])", tuple),
+}
 
 
 def match_on(columns: tuple[str, ...]) -> str:

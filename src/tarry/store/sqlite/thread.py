@@ -4,11 +4,12 @@ import asyncio
 import os
 import sqlite3
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import starmap
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -21,6 +22,7 @@ from tarry.store.sqlite.file import SqliteFile
 from tarry.store.store import resolve
 
 T = TypeVar("T")
+_Job = tuple[Callable[[SqliteFile], Any], Callable[[Any], None]]
 
 
 class _JobRunner(sqlite3.Connection):
@@ -29,29 +31,29 @@ class _JobRunner(sqlite3.Connection):
     It is to no file, as the real connection must be closed around every fork.
     """
 
-    def __init__(self, run_next_job: Callable[[], None], database: str, **_: Any) -> None:
+    def __init__(self, serve: Callable[[], None], database: str, **_: Any) -> None:
         super().__init__(database)
-        self._run_next_job = run_next_job
+        self._serve = serve
 
     def commit(self) -> None:
-        self._run_next_job()
+        self._serve()
 
 
 class SqliteThread:
-    """Jobs and results go round aiosqlite, so its debug log sees none of their values."""
+    """Jobs and results go round aiosqlite, which would log them and wake the loop once more."""
 
     def __init__(self, path: Path) -> None:
         self.file = SqliteFile(path)
         self.in_use = threading.Lock()
         self._runner: aiosqlite.Connection | None = None
-        self._jobs: deque[tuple[Callable[[SqliteFile], Any], Callable[[Any], None]]] = deque()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         with _forking:
             _THREADS.add(self)
 
     async def start(self) -> None:
         self._loop = asyncio.get_running_loop()
         made: list[aiosqlite.Connection] = []
-        factory = partial(_JobRunner, self._run_next_job)
+        factory = partial(_JobRunner, self._serve)
         # aiosqlite's thread is a daemon if the thread that makes it is one, and a client that is
         # never closed must not hang the exit.
         maker = threading.Thread(
@@ -60,16 +62,19 @@ class SqliteThread:
         maker.start()
         maker.join()
         self._runner = await made[0]
+        internals.run_without_task(self._runner.commit())
 
     def post(self, job: Callable[[SqliteFile], T], done: Callable[[T | StoreError], None]) -> None:
         if self._runner is None:
             asyncio.get_running_loop().call_soon(done, StoreError("The client is closed."))
         else:
-            self._jobs.append((job, done))
-            internals.run_without_task(self._runner.commit())
+            self._jobs.put((job, done))
 
-    def _run_next_job(self) -> None:
-        job, done = self._jobs.popleft()
+    def _serve(self) -> None:
+        for _ in starmap(self._run, iter(self._jobs.get, None)):
+            pass  # with no variable to keep a job's values while it waits for the next
+
+    def _run(self, job: Callable[[SqliteFile], Any], done: Callable[[Any], None]) -> None:
         try:
             with self.in_use:
                 result = job(self.file)
@@ -93,6 +98,7 @@ class SqliteThread:
             await self.call(SqliteFile.close)
         runner, self._runner = self._runner, None
         if runner is not None:
+            self._jobs.put(None)
             await runner.close()
 
 

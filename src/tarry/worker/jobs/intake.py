@@ -11,6 +11,7 @@ from tarry.store.rules.ownership import Take
 from tarry.store.rules.sending import ExpireHeld
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, RunDue, RunDueLater
+from tarry.worker.jobs.appetite import Appetite
 from tarry.worker.jobs.wakeup import Wakeup
 from tarry.worker.peers import Peers
 from tarry.worker.progress import Progress
@@ -36,6 +37,7 @@ class Intake:
         self._peers = peers
         self._progress = progress
         self.wakeup = Wakeup(store.clock)
+        self._appetite = Appetite()
         self._something_is_due = False
         store.switchboard.listen(RunDue, EVERYONE, self._on_due)
         store.switchboard.listen(RunDueLater, EVERYONE, self._on_due_later)
@@ -84,13 +86,15 @@ class Intake:
 
     async def _take_all_due(self) -> bool:
         store, took = self._store, False
-        # Among peers, begin small and pause in between, so that each gets a share of a burst.
-        most = min(2, bounds.TAKE_RUNS) if self._peers.rows else bounds.TAKE_RUNS
+        most = bounds.TAKE_RUNS
+        if self._peers.rows:  # begin small and pause in between, so that each gets a share
+            most = min(most, self._appetite.first_take(self._residents.busy, store.loop.time()))
         while (limit := min(most, self._residents.room)) > 0:
             taken = await store.call(Take(store.id, tuple(self._workflows), limit))
             for each in taken:
                 store.soon(self._residents.take_in, each)  # a body cannot run inside this task
             took |= bool(taken)
+            self._appetite.took(len(taken), store.loop.time())
             await asyncio.sleep(_PEERS_TURN_SECONDS if self._peers.rows and taken else 0)
             if len(taken) < limit:
                 break
