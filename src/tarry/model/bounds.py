@@ -9,6 +9,7 @@ _MIB = 2**20
 # One commit.
 BATCH_REQUESTS = 1000
 SMALL_BATCH_REQUESTS = 8
+HALVED_REQUESTS = 64  # so many, coming at once to an idle distant store, make two commits
 BATCH_BYTES = 4 * _MIB
 LIGHT_BATCH_BYTES = 2**17  # a heavier one may take long to upload
 FLUSH_STEPS = 1000  # that one flush starts

@@ -24,16 +24,20 @@ class Lane:
         self.name = name
         self.queue: deque[tuple[Request[Any], Callback]] = deque()
         self.halves: list[Batch] = []  # of a batch that was refused; the last goes first
-        self.is_busy = False
+        self.is_busy = self.begins_a_burst = False
         self.locked_batches = 0  # that are yet to be decided under locks, without a try
         self._penalty = 0
 
     def next_batch(self) -> tuple[Batch, int]:
         """With its size."""
-        queue = self.queue
+        queue, most = self.queue, bounds.BATCH_REQUESTS
+        # Other processes then begin on the first half, and are not all idle together from then on.
+        if self.begins_a_burst and len(queue) >= bounds.HALVED_REQUESTS:
+            most = min(most, len(queue) // 2)
+        self.begins_a_burst = False
         batch: Batch = [queue.popleft()]
         size = batch[0][0].size
-        while queue and len(batch) < bounds.BATCH_REQUESTS and size < bounds.BATCH_BYTES:
+        while queue and len(batch) < most and size < bounds.BATCH_BYTES:
             batch.append(entry := queue.popleft())
             size += entry[0].size
         return batch, size

@@ -56,6 +56,7 @@ class Store:
         self.telemetry = telemetry.if_set_up()
         self.commits = 0
         self.closed = False
+        self.halves_bursts = backend.is_distant  # unless the work stays in this process
         self._main, self._heavy = Lane(MAIN), HeavyLane()
         self._searching = Lane(SEARCHING) if backend.is_distant else self._main
         self._own_rows = OwnRows(self.id)
@@ -133,7 +134,7 @@ class Store:
         lane = self._searching if request.searches else self._main
         lane.queue.append((request, callback))
         if not lane.is_busy:
-            lane.is_busy = True
+            lane.is_busy, lane.begins_a_burst = True, self.halves_bursts
             self.soon(self._gather, lane, 1)
 
     async def call(self, request: Request[T]) -> T:

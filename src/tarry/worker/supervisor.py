@@ -80,6 +80,7 @@ class Supervisor:
 
     async def start(self) -> None:
         store = self._store
+        store.halves_bursts = False
         store.switchboard.listen(RunAlert, store.id, self.residents.on_alert)
         await self.lease.renew()
         # In a task of its own, as the caller may enter and leave a worker from different tasks.

@@ -7,10 +7,12 @@ from contextvars import Context
 from functools import partial
 from typing import Any
 
+import asyncpg
+
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
 from tarry.model.events import FORMAT
-from tarry.store.backend import LiveWorker, Result
+from tarry.store.backend import LiveWorker, RefusedError, Result
 from tarry.store.lanes import HEAVY, MAIN, SEARCHING
 from tarry.store.postgres import schema, sessions, statements, url
 from tarry.store.postgres.clock import ServerClock
@@ -87,7 +89,10 @@ class Postgres:
             elif self._configured is not connection:
                 await sessions.configure(connection, pooled=False)
                 self._configured = connection
-            rows = await statements.read_each(connection, query, each, self.format)
+            try:
+                rows = await statements.read_each(connection, query, each, self.format)
+            except asyncpg.DataError as error:  # of one caller's making, so no cause to back off
+                raise RefusedError(self._reader.describe(error)) from None
             if self._reader.pooled:
                 await connection.execute("COMMIT")
             return rows
