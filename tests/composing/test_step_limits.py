@@ -122,6 +122,7 @@ async def test_a_wish_made_while_the_queue_is_being_left_is_not_forgotten(wf, wo
         gate.take(waiter, 1)
         await until(lambda: met)
         gate.take(waiter, 0)
+        woken.clear()
         await asyncio.sleep(0)  # the store is being told that no permit is wanted
         gate.take(waiter, 1)
         await until(woken.is_set)

@@ -4,6 +4,7 @@ import tarry
 from tests.processes import app
 from tests.processes.cluster import Cluster
 from tests.support.databases import blank_postgres, blank_store  # noqa: F401
+from tests.support.pgbouncer import pgbouncer  # noqa: F401
 
 
 @pytest.fixture

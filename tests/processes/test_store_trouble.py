@@ -2,13 +2,8 @@
 
 import asyncio
 import resource
-import shutil
 import signal
-import subprocess
-import tempfile
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
@@ -22,7 +17,7 @@ from tests.processes.cluster import Trap
 from tests.support import postgres
 from tests.support.databases import be_impatient, is_sqlite, query
 from tests.support.older import make_format_1
-from tests.support.waiting import result, until, until_logged
+from tests.support.waiting import result, until_logged
 
 
 async def test_paused_lock_holder_gives_the_others_an_error_and_loses_nothing(cluster, monkeypatch):
@@ -153,39 +148,6 @@ async def test_postgres_crashing_and_restarting_under_load_loses_nothing(cluster
 
     cluster = cluster_on(own_server.url)
     await check_load_across(cluster, lambda: restart("immediate"), lambda: restart("fast"))
-
-
-@pytest.fixture
-async def pgbouncer(blank_postgres):
-    """The URL of a store behind a pool in transaction mode, with fewer servers than clients."""
-    program = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
-    if program is None:
-        pytest.skip("PgBouncer is not installed.")
-    direct, port = urlsplit(blank_postgres), postgres.free_port()
-    url = f"postgresql://postgres@127.0.0.1:{port}/pooled"
-
-    async def answers():
-        with suppress(OSError, asyncpg.PostgresError):
-            await (await asyncpg.connect(url)).close()
-            return True
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder).chmod(0o755)
-        settings = Path(folder, "pgbouncer.ini")
-        settings.write_text(
-            f"[databases]\npooled = host=127.0.0.1 port={direct.port} "
-            f"dbname={direct.path[1:]} user=postgres\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
-            "server_round_robin = 1\nserver_login_retry = 0.1\n"
-        )
-        settings.chmod(0o644)
-        with subprocess.Popen([program, "-q", settings], **postgres.UNPRIVILEGED) as pooler:
-            try:
-                await until(answers)
-                yield url
-            finally:
-                pooler.kill()
 
 
 async def test_everything_works_behind_pgbouncer_in_transaction_mode(

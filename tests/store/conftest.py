@@ -3,6 +3,8 @@ import pytest
 from tarry.store.locations import backend_for
 from tarry.store.store import Store
 from tests.support.databases import blank_postgres, blank_store  # noqa: F401
+from tests.support.pgbouncer import pgbouncer  # noqa: F401
+from tests.support.proxy import proxy  # noqa: F401
 
 
 @pytest.fixture

@@ -87,7 +87,7 @@ async def test_keys_that_differ_only_in_case_space_or_accents_are_different(one)
 
 async def test_requests_that_arrive_together_share_a_commit_in_order(one):
     run = await owned_run(one, token="t")
-    before = one.commits
+    before, one.halves_bursts = one.commits, False
     await together(one, *(send("t", f"id-{n}") for n in range(200)))
     assert one.commits == before + 1
     inbox = (await one.call(Retake("w", run.id))).inbox

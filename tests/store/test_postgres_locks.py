@@ -2,14 +2,14 @@
 
 import asyncio
 
-import asyncpg
 import pytest
 
 from tarry.model.durations import Span
 from tarry.store import reading
+from tarry.store.postgres import checked
 from tarry.store.postgres import statements as postgres_statements
 from tarry.store.rows import RunRow, TokenRow
-from tarry.store.sql import table_name
+from tests.store.rival import rival_on
 from tests.store.support import (
     HOUR,
     Apply,
@@ -23,7 +23,6 @@ from tests.store.support import (
     together,
 )
 from tests.support.databases import query
-from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -31,38 +30,10 @@ def store(postgres_store):
     return postgres_store
 
 
-class Rival:
-    def __init__(self, connection):
-        self.connection = connection
-
-    async def lock(self, table, column, key):
-        """Takes a row's lock if it is free. One that waited could deadlock with the store."""
-        statement = (
-            f"SELECT FROM tarry.{table_name(table)} WHERE {column} = $1 FOR UPDATE SKIP LOCKED"
-        )
-        return await self.connection.execute(statement, key) == "SELECT 1"
-
-    async def until_waited_for(self):
-        waits = "SELECT 1 FROM pg_locks WHERE pg_backend_pid() = ANY(pg_blocking_pids(pid))"
-        await until(lambda: self.connection.fetchval(waits))
-
-    async def add_token(self, token):
-        await self.connection.execute(
-            f"INSERT INTO tarry.{table_name('tokens')} (token, live, created_at, shape, "
-            "held_first, held_end, held_bytes) VALUES ($1, 0, 0, '', 0, 0, 0)",
-            token,
-        )
-
-    async def commit(self):
-        await self.connection.execute("COMMIT")
-
-
 @pytest.fixture
 async def rival(store, one):
-    connection = await asyncpg.connect(store)
-    await connection.execute("BEGIN; SET LOCAL lock_timeout = 100")
-    yield Rival(connection)
-    await connection.close()
+    async with rival_on(store) as rival:
+        yield rival
 
 
 async def test_rows_of_one_table_are_locked_in_key_order(one, rival):
@@ -129,22 +100,30 @@ async def test_writer_that_waits_holds_up_no_writer_of_other_rows(one, other, ri
     await stuck
 
 
-@pytest.fixture
-def after_missing_the_token(monkeypatch):
-    """Runs something between a transaction's finding no token row, and its next load."""
-    load = postgres_statements._load
+@pytest.fixture(params=["checked", "locked"])
+def after_missing_the_token(request, monkeypatch, one):
+    """Runs something between a transaction's finding no token row, and its next statement."""
+    look, load, pending = checked.look, postgres_statements._load, []
 
-    def arrange(meanwhile):
-        async def held_up(connection, wanted, now):
-            rows = await load(connection, wanted, now)
-            if wanted.table is TokenRow and not rows:
-                monkeypatch.setattr(postgres_statements, "_load", load)
-                await meanwhile()
-            return rows
+    async def held_up_look(connection, asked, now):
+        seen = await look(connection, asked, now)
+        if pending and any(each.table is TokenRow for each in asked.loads):
+            await pending.pop()()
+        return seen
 
-        monkeypatch.setattr(postgres_statements, "_load", held_up)
+    async def held_up_load(connection, wanted, now):
+        rows = await load(connection, wanted, now)
+        if pending and wanted.table is TokenRow:
+            await pending.pop()()
+        return rows
 
-    return arrange
+    if request.param == "checked":
+        monkeypatch.setattr(checked, "look", held_up_look)
+    else:
+        monkeypatch.setattr(postgres_statements, "_load", held_up_load)
+        one._main.locked_batches = 1
+    yield pending.append
+    assert not pending
 
 
 async def test_same_post_to_a_new_token_from_two_processes_starts_one_run(

@@ -14,6 +14,7 @@ import pytest
 import tarry
 from tarry.store import reading
 from tarry.store.sqlite.lock import WriteLock
+from tarry.store.sqlite.thread import SqliteThread
 from tarry.store.waking.notices import StreamWritten
 from tests.store.support import Apply, owned_run, send, start
 from tests.support.databases import be_impatient, path_of
@@ -117,11 +118,12 @@ async def test_full_database_rolls_back_whole_and_works_again_with_room(one, mon
     assert (await reading.run(one, run.id)).mail_end == 1
 
 
-async def test_transaction_is_one_hop_to_the_thread(one, caplog):
+async def test_transaction_is_one_hop_to_the_thread(one, monkeypatch):
     await owned_run(one, token="t")
-    with caplog.at_level(logging.DEBUG, "aiosqlite"):
-        await one.call(send("t", "id"))
-    assert len([line for line in caplog.messages if line.startswith("executing")]) == 1
+    hops, post = [], SqliteThread.post
+    monkeypatch.setattr(SqliteThread, "post", lambda *given: hops.append(post(*given)))
+    await one.call(send("t", "id"))
+    assert len(hops) == 1
 
 
 async def test_debug_logging_shows_no_parameter(one, caplog):
