@@ -12,6 +12,21 @@ TITLES = {
     "parked": "parked, KiB a run",
 }
 CHARTED = ("approvals", "steps", "fanout", "inbox")
+UNCHARTED = ("floor", "slow", "ordinary", "elsewhere")
+LOCAL_PEERS = ("Restate", "DBOS", "DBOS, PostgreSQL", "duroxide", "vercel-workflow")
+LEADS = {
+    "On SQLite, over the best peer": ("tarry", LOCAL_PEERS),
+    "On SQLite, with the worker elsewhere": ("tarry, worker elsewhere", LOCAL_PEERS),
+    "On SQLite, for ordinary programs": ("tarry, ordinary", LOCAL_PEERS),
+    "On PostgreSQL, over DBOS on the same server": ("tarry, PostgreSQL", ["DBOS, PostgreSQL"]),
+    "On PostgreSQL, for ordinary programs": ("tarry, ordinary, PostgreSQL", ["DBOS, PostgreSQL"]),
+    "1 ms away, over DBOS as far away": ("tarry, 1 ms away", ["DBOS, 1 ms away"]),
+    "1 ms away, with the worker elsewhere": (
+        "tarry, 1 ms away, worker elsewhere",
+        ["DBOS, 1 ms away"],
+    ),
+    "With a slow fsync, over DBOS on SQLite": ("tarry, slow fsync", ["DBOS, slow fsync"]),
+}
 PANEL_WIDTH, LABEL_WIDTH, BAR_WIDTH, ROW_HEIGHT = 430, 135, 225, 22
 
 
@@ -26,8 +41,25 @@ def table(figures: Figures) -> str:
     return "\n".join(lines) + "\n"
 
 
+def leads(figures: Figures) -> str:
+    loads = (*CHARTED, "wake")
+    lines = [f"| tarry's lead | {' | '.join(loads)} |", "|---" + "|--:" * len(loads) + "|"]
+    for title, (own, peers) in LEADS.items():
+        if own in figures and (rivals := [figures[name] for name in peers if name in figures]):
+            cells = (_lead(load, figures[own], rivals) for load in loads)
+            lines.append(f"| {title} | {' | '.join(cells)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _lead(load: str, own: dict[str, float], rivals: list[dict[str, float]]) -> str:
+    if load not in own:
+        return ""
+    lead = min((own[load] / each[load]) ** (-1 if load == "wake" else 1) for each in rivals)
+    return f"{lead:.{0 if lead >= 10 else 1}f}\N{MULTIPLICATION SIGN}"
+
+
 def chart(figures: Figures) -> str:
-    shown = [name for name in figures if not any(w in name for w in ("floor", "slow", "ordinary"))]
+    shown = [name for name in figures if not any(w in name for w in UNCHARTED)]
     panel_height = ROW_HEIGHT * len(shown) + 46
     parts = []
     for place, workload in enumerate(CHARTED):
