@@ -8,6 +8,7 @@ from tarry.client.connection import Client, connect
 from tarry.client.hooks import BaseHook, HookEvent
 from tarry.client.http import WebhookRequest, WebhookResponse
 from tarry.client.info import RunInfo
+from tarry.client.limiting import Limit
 from tarry.client.listing import list_runs
 from tarry.client.messages import ResumeMessage
 from tarry.client.runs import (
@@ -17,6 +18,7 @@ from tarry.client.runs import (
     set_attributes,
     start,
 )
+from tarry.client.schedules import Schedule, ScheduleInfo, get_schedule, list_schedules, schedule
 from tarry.client.sending import Hook, deliver, get_hook_by_token
 from tarry.client.stream_reading import StreamInfo, StreamReader, read_stream
 from tarry.client.streams import (
@@ -45,6 +47,7 @@ from tarry.errors import (
     RetryableError,
     RunCancelledError,
     RunNotFoundError,
+    ScheduleNotFoundError,
     SerializationError,
     StoreError,
     StreamRewoundError,
@@ -90,6 +93,7 @@ __all__ = [
     "HookEvent",
     "HookNotFoundError",
     "HookResumeConflictError",
+    "Limit",
     "LimitError",
     "NondeterminismError",
     "RemoteError",
@@ -101,6 +105,9 @@ __all__ = [
     "RunCancelledError",
     "RunInfo",
     "RunNotFoundError",
+    "Schedule",
+    "ScheduleInfo",
+    "ScheduleNotFoundError",
     "SerializationError",
     "Step",
     "StepInfo",
@@ -130,6 +137,7 @@ __all__ = [
     "deliver",
     "get_hook_by_token",
     "get_run",
+    "get_schedule",
     "get_step_metadata",
     "get_workflow_metadata",
     "get_writable",
@@ -137,6 +145,7 @@ __all__ = [
     "in_workflow",
     "is_replaying",
     "list_runs",
+    "list_schedules",
     "logger",
     "now",
     "patched",
@@ -144,6 +153,7 @@ __all__ = [
     "read_stream",
     "register_serializable",
     "remove_attributes",
+    "schedule",
     "serializable",
     "set_attributes",
     "set_webhook_url",

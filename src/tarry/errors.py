@@ -1,7 +1,7 @@
 """Every error that tarry raises."""
 
 from datetime import datetime, timedelta
-from typing import Literal
+from typing import Any, Literal
 
 ErrorCode = Literal["USER_ERROR", "REPLAY_DIVERGENCE"]
 
@@ -13,6 +13,14 @@ def missing_extra(feature: str, package: str | None, extra: str) -> str:
 
 class TarryError(Exception):
     """The base of tarry's errors."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Not by its constructor, which would take the message for a token or an id."""
+        return _rebuilt, (type(self), self.args), vars(self)
+
+
+def _rebuilt(kind: type[TarryError], args: tuple[Any, ...]) -> TarryError:
+    return kind.__new__(kind, *args)
 
 
 class FatalError(TarryError):
@@ -88,6 +96,12 @@ class RunNotFoundError(TarryError, RuntimeError):
     def __init__(self, run_id: str) -> None:
         super().__init__(f"There is no run {run_id!r} in this store.")
         self.run_id = run_id
+
+
+class ScheduleNotFoundError(TarryError):
+    def __init__(self, schedule_id: str) -> None:
+        super().__init__(f"There is no schedule {schedule_id!r} in this store.")
+        self.schedule_id = schedule_id
 
 
 class RunCancelledError(TarryError, RuntimeError):

@@ -14,6 +14,7 @@ from tarry.model.ids import short_hash
 
 _stdlib = logging.getLogger("tarry")
 _LEVELS: dict[type, int] = {
+    events.StepQueued: logging.DEBUG,
     events.StepStarted: logging.DEBUG,
     events.WaitCancelled: logging.DEBUG,
     events.StepRetrying: logging.WARNING,

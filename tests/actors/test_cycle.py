@@ -119,7 +119,7 @@ def test_an_inbox_holds_only_so_much_and_leaves_the_rest_to_the_store(monkeypatc
 def flush_after(*pages, **output):
     run = RunRow("run", "flow", "running", 0, b"", buffered=1)
     created = events.RunCreated(0, 0, "flow", b"", b"")
-    standing = Output(created, {}, (), **{"buffered": 1} | output)
+    standing = Output(created, {}, {}, (), **{"buffered": 1} | output)
     committed, held = flushes.Committed(run, None), inbox_after(*pages)
     return flushes.next_flush(committed, standing, held, taken=[], step_starts=[], now=50)
 

@@ -12,17 +12,18 @@ PUBLIC = """
     ArgumentError
     BaseHook Client ContextError Duration EntityConflictError Event FatalError Health Hook
     HookConflictError HookDisposedError HookEvent HookNotFoundError HookResumeConflictError
-    LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage
+    Limit LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage
     RetriesExhaustedError RetryableError
-    Run RunCancelledError RunInfo RunNotFoundError SerializationError Step StepInfo StoreError
+    Run RunCancelledError RunInfo RunNotFoundError Schedule ScheduleInfo ScheduleNotFoundError
+    SerializationError Step StepInfo StoreError
     StreamInfo StreamReader StreamRewoundError SyncClient TarryError
     TypeValidationError UsageError Webhook WebhookRequest
     WebhookResponse Worker Workflow WorkflowInfo WorkflowRunFailedError WorkflowRunStatus
     WorkflowStreamHandle WorkflowStreamWriter
     WorkflowWritable Workflows connect connect_sync continue_as_new deliver get_hook_by_token
-    get_run get_step_metadata get_workflow_metadata get_writable heartbeat in_workflow is_replaying
-    list_runs logger now patched random
-    read_stream register_serializable remove_attributes serializable set_attributes
+    get_run get_schedule get_step_metadata get_workflow_metadata get_writable heartbeat in_workflow
+    is_replaying list_runs list_schedules logger now patched random
+    read_stream register_serializable remove_attributes schedule serializable set_attributes
     set_webhook_url sleep start time_ns uuid4 webhook
 """
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 import subprocess
 import sys
 
@@ -159,3 +160,9 @@ def test_arguments_and_attributes_keep_their_imported_classes(monkeypatch):
     monkeypatch.delattr(samples, "Line")
     back = restore(failure)
     assert type(back) is RefusedError and not hasattr(back, "lines")
+
+
+def test_an_error_of_tarrys_keeps_its_message_between_processes():
+    for error in tarry.HookNotFoundError("t", "ended"), tarry.RemoteError("gone", name="Other"):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))

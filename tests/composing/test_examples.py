@@ -26,6 +26,13 @@ ORDER_SAGA = """\
    cancelled: the customer changed their mind
 """
 
+FAIR_IMPORT = """\
+the clinic, the bakery and the florist are done
+megacorp's first import is running
+its second is pending
+megacorp has 1010 rows
+"""
+
 CHAT_AGENT = """\
 > Tidy my files.
 I will delete the old logs. [allow delete_logs? yes]
@@ -45,8 +52,8 @@ The history has 11 entries.
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("order_saga", ORDER_SAGA), ("chat_agent", CHAT_AGENT)],
-    ids=["order_saga", "chat_agent"],
+    [("order_saga", ORDER_SAGA), ("chat_agent", CHAT_AGENT), ("fair_import", FAIR_IMPORT)],
+    ids=["order_saga", "chat_agent", "fair_import"],
 )
 def test_the_example_prints_its_story(name, expected, tmp_path):
     command = [sys.executable, "-X", "utf8", EXAMPLES / f"{name}.py"]

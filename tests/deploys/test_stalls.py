@@ -14,7 +14,7 @@ from tarry.model.clock import SECOND, Clock
 from tarry.runtime.machine import Machine
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.holding import Hold
-from tarry.store.rules.ownership import TakeStalled
+from tarry.store.rules.ownership import TakeThese
 from tarry.testing.virtual_clock import VirtualClock
 from tarry.worker.peers import Peers
 from tests.fixtures import format_1
@@ -557,7 +557,7 @@ async def test_a_joining_worker_tries_a_few_at_a_time_and_serves_healthy_runs_be
     monkeypatch.setattr(Machine, "__init__", noted)
     healthy = await tarry.start(wf.workflows["flow"], "healthy")
     async with deploy(wf, "v1") as joined:
-        disturb(joined, TakeStalled, ["lose", "fail"])
+        disturb(joined, TakeThese, ["lose", "fail"])
         assert await asyncio.gather(*map(result, runs)) == [[""]] * crowd
     assert order.index(healthy.run_id) < crowd // 2
 

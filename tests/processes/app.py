@@ -147,6 +147,18 @@ async def crowd(steps: int) -> None:
     await asyncio.gather(*(limited() for _ in range(steps)))
 
 
+@wf.step(concurrency=2, per="tenant", max_retries=0)
+async def for_tenant(tenant: str) -> None:
+    record("entered", tenant=tenant)
+    await asyncio.sleep(0.02)
+    record("left", tenant=tenant)
+
+
+@wf.workflow(concurrency=2, per="tenant")
+async def tenants_job(tenant: str) -> None:
+    await asyncio.gather(*(for_tenant(tenant) for _ in range(4)), return_exceptions=True)
+
+
 @wf.step
 async def blocks_the_loop() -> None:
     while not (folder / "gate").exists():

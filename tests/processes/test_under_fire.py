@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import tarry
@@ -23,6 +24,9 @@ def test_kill_storm_loses_nothing_and_repeats_nothing(store):
     assert storm.returncode == 0, storm.stdout + storm.stderr
     assert "12 kills" in storm.stdout
     assert " 0 faults" in storm.stdout
+
+
+SLACK = 5000  # microseconds, as each process reads the server's clock for itself
 
 
 async def kill_workers_as_they_write(cluster, flushes):
@@ -91,6 +95,30 @@ async def test_four_workers_never_exceed_a_limit_of_three(cluster):
         await asyncio.gather(*map(result, runs))
     changes = [1 if each["what"] == "entered" else -1 for each in app.recorded("entered", "left")]
     assert max(itertools.accumulate(changes)) == 3
+
+
+async def test_limits_hold_for_each_tenant_across_four_workers_that_are_killed(cluster):
+    workers = await asyncio.gather(*(cluster.victim() for _ in range(4)))
+    runs = await asyncio.gather(*(tarry.start(app.tenants_job, each) for each in "abc" * 20))
+    for place in range(6):
+        await app.until_recorded("entered", 30 * (place + 1))
+        await workers[place].kill()
+        workers.append(await cluster.victim())
+    await asyncio.gather(*(result(run, 60) for run in runs))
+    for tenant in "abc":
+        entries = [each for each in app.recorded("entered", "left") if each["tenant"] == tenant]
+        last_of = {each["pid"]: place for place, each in enumerate(entries)}
+        inside, peak = Counter(), 0
+        for place, each in enumerate(entries):
+            inside[each["pid"]] += 1 if each["what"] == "entered" else -1
+            peak = max(peak, sum(n for pid, n in inside.items() if last_of[pid] >= place))
+        assert peak == 2
+        assert sum(each["what"] == "entered" for each in entries) <= 80
+    spans = []
+    for run in runs[::3]:
+        times = {event.type: event.time for event in await run.events()}
+        spans += (times["run_started"] + SLACK, 1), (times["run_completed"] - SLACK, -1)
+    assert max(itertools.accumulate(change for _, change in sorted(spans))) == 2
 
 
 async def test_killed_workers_permits_come_back(cluster):

@@ -78,7 +78,8 @@ async def test_metadata_names_the_run_and_stays_the_same_across_attempts(wf, wor
     async with worker():
         run = await tarry.start(flow)
         seen, started = await result(run), (await run.events())[1]
-    assert seen == [{"run_id": run.run_id, "workflow_name": "flow", "started_at": started.at}] * 3
+    known = {"run_id": run.run_id, "workflow_name": "flow", "started_at": started.at}
+    assert seen == [known | {"scheduled_for": None}] * 3
     first, second, other = attempts
     assert (first.run_id, first.step_name, first.attempt) == (run.run_id, "step", 1)
     assert vars(second) == vars(first) | {"attempt": 2}

@@ -41,7 +41,8 @@ class Node(Process):
         self.troubled_at = self.cut_off_until = self.delayed_until = 0
         self.died_at = None
         self.calls = {}
-        self.client = cluster.new_worker() if is_worker else tarry.connect()
+        self.queues = cluster.queues_of(name)
+        self.client = cluster.new_worker(self.queues) if is_worker else tarry.connect()
         self.client._backend = partial(FaultyBackend, self)
         self._stop = self.create_future()
         self.create_task(self._live())
@@ -137,7 +138,12 @@ class Cluster:
         for number in range(2):
             self._start(f"sender{number}", False)
 
-    def new_worker(self):
+    def queues_of(self, name):
+        if name == "worker2":
+            return self.random.choice((["default"], ["gpu"]))
+        return ["default", "gpu"] if name == "worker0" else ["default"]
+
+    def new_worker(self, queues):
         choice = self.random.choice
         release = workflows.patched_release if self.is_deployed else workflows.first_release
         return tarry.Worker(
@@ -146,6 +152,7 @@ class Cluster:
             max_resident=choice((0, 1, 1000)),
             max_steps=choice((2, 1000)),
             lease=LEASE_SECONDS,
+            queues=queues,
             grace=choice((0, 0.2)),
         )
 

@@ -20,7 +20,7 @@ async def deploy(stage):
     runs, _ = await asyncio.gather(starting, roll_out())
     for run in [*runs, await stage.start(workflows.evolving)]:
         outcome = await stage.outcome(run)
-        labels = step_labels(stage.ledger.events_of(run.run_id, events.StepStarted)).values()
+        labels = step_labels(stage.ledger.events_of(run.run_id, events.OperationEvent)).values()
         branch = "new" if "extra" in labels else "old"
         stage.expect(outcome == branch, "a run keeps to one side of a patch", run, outcome)
     stage.expect(outcome == "new", "a new run takes the patch", outcome)
@@ -59,10 +59,16 @@ async def pauses(stage):
             await stage.insist(run.pause)
             await stage.dawdle(0.6)
             await stage.insist(run.unpause)
+        has_interrupted.set()
+        return await stage.outcome_despite_pauses(run)
 
-    await asyncio.gather(interrupt(), stage.each(4, lambda n: stage.send(f"note {n}", wait=60), 2))
-    await stage.insist(Note("end").resume, stage.token, "end", wait=60)
-    seen, accepted = await stage.outcome_despite_pauses(run), stage.accepted_texts()
+    async def send():
+        await stage.each(4, lambda n: stage.send(f"note {n}", wait=60), 2)
+        await has_interrupted.wait()
+        await stage.insist(Note("end").resume, stage.token, "end", wait=60)
+
+    has_interrupted = asyncio.Event()
+    (seen, _), accepted = await asyncio.gather(interrupt(), send()), stage.accepted_texts()
     stage.expect(seen == accepted, "a pause loses no payload", seen, accepted)
 
 

@@ -15,6 +15,7 @@ from tests.simulation import (
     hook_stories,
     improvising,
     invariants,
+    queue_stories,
     run_stories,
     workflows,
 )
@@ -26,7 +27,7 @@ from tests.simulation.timeline import Timeline
 
 STORIES = {
     story.__name__: story
-    for each in (hook_stories, run_stories, deploy_stories, improvising)
+    for each in (hook_stories, run_stories, queue_stories, deploy_stories, improvising)
     for story in each.STORIES
 }
 _SECONDS_TO_FINISH = 45  # once the faults have stopped
@@ -106,7 +107,7 @@ def _play(cluster, stories, trouble_seconds):
     async def direct():
         trouble = asyncio.create_task(cluster.make_trouble(trouble_seconds))
         await asyncio.gather(*(tell(*each) for each in enumerate(stories)))
-        while any(run.ended_at is None for run in ledger.runs().values()):
+        while any(run.ended_at is None for run in ledger.runs().values()) or ledger.work():
             await asyncio.sleep(0.3)
         trouble.cancel()
 
@@ -117,3 +118,4 @@ def _play(cluster, stories, trouble_seconds):
     for process in timeline.processes:
         process.report_unseen_errors()
     ledger.expect(not untold, "all runs finish", "still waiting:", *untold)
+    ledger.expect(directing.done(), "all runs finish", "still queued:", *ledger.work())

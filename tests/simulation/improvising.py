@@ -8,6 +8,14 @@ from tests.simulation import workflows
 from tests.simulation.workflows import Note, app
 
 _STEPS = ("work", "work", "once", "flaky", "limited", "rated", "interruptible")
+_STEPS += (
+    "routed",
+    "method",
+    "per_label",
+    "once_in_line",
+    "flaky_in_line",
+    "interruptible_in_line",
+)
 _LEAVES = (
     *("step", "step", "step", "sleep", "create", "await", "await", "dispose", "close"),
     *("child", "stray_child", "attribute", "resume", "fragile", "continue"),
@@ -73,7 +81,7 @@ class _Performance:
         match name:
             case "step":
                 with suppress(tarry.FatalError):
-                    await app.steps[step](label, seconds)
+                    await workflows.step_named(step)(label, seconds)
             case "sleep":
                 await tarry.sleep(seconds)
             case "create":
@@ -87,7 +95,8 @@ class _Performance:
             case "close":
                 self.seen += [note.text for note in await self.hook.close()]
             case "child" | "stray_child":
-                child = await tarry.start(workflows.nap, label, seconds)
+                flow = workflows.nap if step in ("work", "once", "flaky") else workflows.exclusive
+                child = await tarry.start(flow, label if flow is workflows.nap else step, seconds)
                 if name == "child":
                     with suppress(tarry.RunCancelledError):
                         self.seen.append(await child.return_value())
@@ -114,7 +123,12 @@ async def improvisation(stage):
     random = stage.random
     moves = [random_move(random, random.choice((1, 2, 3))) for _ in range(3)]
     run = await stage.start(
-        improvise, stage.token, moves, 0, timeout=random.choice((None, None, 1))
+        improvise,
+        stage.token,
+        moves,
+        0,
+        timeout=random.choice((None, None, 1)),
+        priority=random.choice((0, 0, 1, -1)),
     )
 
     async def interfere_and_wait():

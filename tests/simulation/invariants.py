@@ -12,12 +12,13 @@ from tarry.runtime.machine import Machine, News
 from tests.simulation import workflows
 
 _REVIVALS = (events.RunRetried, events.RunRewound)
+_CALLS = (events.StepQueued, events.StepStarted)
 _HOUR = 3600 * SECOND
 _START_LAG = SECOND // 2  # from a permit to its step's first line, when no fault comes between
 
 
 def step_labels(log):
-    starts = (e for e in log if isinstance(e, events.StepStarted) and e.arguments is not None)
+    starts = (e for e in log if isinstance(e, _CALLS) and e.arguments is not None)
     return {event.op: decoding.decode_leniently(event.arguments)["label"] for event in starts}
 
 
@@ -182,9 +183,16 @@ def _essence(ending):
 def check_steps(ledger):
     labels = {key: step_labels(log) for key, log in ledger.logs.items()}
     started, completed, retried = defaultdict(list), defaultdict(list), defaultdict(list)
+    queued = Counter()  # starts that the log will have too, later
+    for at, row in ledger.taken:
+        number, op, _ = map(int, row.name.split("."))
+        started[row.run_id, labels[row.run_id, number][op]].append((at, number))
+        queued[row.run_id, number, op, at] += 1
     for at, run_id, number, event in ledger.entries():
         if isinstance(event, _REVIVALS):
             retried[run_id].append((at, number))
+        elif isinstance(event, events.StepStarted) and queued[run_id, number, event.op, event.time]:
+            continue
         elif isinstance(event, events.StepStarted | events.StepCompleted):
             times = started if isinstance(event, events.StepStarted) else completed
             times[run_id, labels[run_id, number].get(event.op)].append((at, number))
@@ -198,7 +206,7 @@ def check_steps(ledger):
         ledger.expect(is_committed, "an attempt is committed before it starts", key)
         is_recorded = any(since <= each and each[0] < began for each in completed.get(key, ()))
         ledger.expect(not is_recorded, "a recorded step never runs again", key, execution.node.name)
-        if execution.step == "once":
+        if execution.step.startswith("once"):
             ledger.expect(counts[key, since] == 1, "a step without retries runs once at most", key)
     never_ran = [key for key in completed if not any(key == ran for ran, _ in counts)]
     ledger.expect(not never_ran, "a recorded step has run", never_ran)
@@ -225,16 +233,47 @@ def check_limits(ledger):
         ]
         return execution.began <= moment and all(end is None or end > moment for end in ends)
 
-    limited = [each for each in ledger.executions if each.step == "limited"]
-    for execution in limited:
-        running = [each.node.name for each in limited if counts_at(each, execution.began)]
-        is_within = len(running) <= workflows.CONCURRENCY
-        ledger.expect(is_within, "a concurrency limit holds", execution.label, running)
+    by_limit = defaultdict(list)
+    for each in ledger.executions:
+        by_limit[workflows.limit_of(each.step, each.label)].append(each)
+        is_right = each.step != "routed" or "gpu" in each.node.queues
+        is_right &= each.step == "routed" or "default" in each.node.queues
+        ledger.expect(is_right, "a step runs only in its queue", each.step, each.node.name)
+    by_limit.pop(None, None)
+    for (_, most), limited in by_limit.items():
+        for execution in limited:
+            running = [each.node.name for each in limited if counts_at(each, execution.began)]
+            ledger.expect(len(running) <= most, "a concurrency limit holds", execution, running)
     rate = workflows.STARTS_A_SECOND
     rated = [each for each in ledger.executions if each.step == "rated"]
     prompt = [each.began for each in rated if not each.was_delayed]
     for first, last in zip(prompt, prompt[rate:], strict=False):
         ledger.expect(last - first > SECOND - _START_LAG, "a rate limit holds", first, last)
+
+
+def check_places(ledger):
+    """A run that has begun has its tenant's one place, or shares it with its ancestors."""
+    runs, tenants, under_way = ledger.runs(), {}, set()
+
+    def holder(run):
+        shares = run.parent in tenants and not run.extras().detached
+        return (
+            holder(runs[run.parent])
+            if shares and tenants[run.parent] == tenants[run.id]
+            else run.id
+        )
+
+    for commit in ledger.commits:
+        for _, run_id, _, event in commit.logged:
+            if isinstance(event, events.RunCreated) and event.workflow == "exclusive":
+                tenants[run_id] = decoding.decode_leniently(event.arguments)["tenant"]
+            elif isinstance(event, events.RunEnded):
+                under_way.discard(run_id)
+            elif isinstance(event, events.RunStarted) and run_id in tenants:
+                under_way.add(run_id)
+        holders = {(tenants[each], holder(runs[each])) for each in under_way}
+        is_within = len(holders) == len({tenant for tenant, _ in holders})
+        ledger.expect(is_within, "a workflow's limit holds", holders)
 
 
 def check_all(ledger, known):
@@ -246,6 +285,7 @@ def check_all(ledger, known):
         check_steps,
         check_given_up,
         check_limits,
+        check_places,
     ):
         check(ledger)
     check_replays(ledger, known)

@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 from tarry.model import commands, events
 from tarry.model.clock import SECOND
 from tarry.store import envelope, sql
-from tarry.store.custody import Stale
-from tarry.store.rows import LogRow, PieceRow, RunRow, TokenRow, WorkerRow
+from tarry.store.custody import Stale, Taken
+from tarry.store.rows import LimitRow, LogRow, PieceRow, RunRow, TokenRow, WorkerRow, WorkRow
+from tarry.store.rules import work
+from tarry.store.rules.dispatch import FinishStep, TakeSteps
 from tarry.store.rules.ending import Cancel
 from tarry.store.rules.flush import Flushed
 from tarry.store.rules.pausing import Unpause
-from tarry.store.rules.permits import Grant, SetPermits
 from tarry.store.rules.rewind import Rewind
 from tarry.store.rules.sending import Send
-from tarry.store.rules.starting import Tick
 from tests.simulation.timeline import BEGINNING
 from tests.support.tokens import tokens_in
 
 _ALARMING_LOGS = ("job_failed", "run_set_aside", "store_went_back")
 _CHANGED_BY_DEPLOYS = ("evolving", "meter")
-_OUTCOMES = (events.StepCompleted, events.StepFailed, events.StepRetrying)
 _MOST_PASSES = 6
 
 
@@ -73,8 +72,8 @@ class Ledger:
         self.logs = defaultdict(list)  # by run id and number
         self.accepted = defaultdict(list)  # by token and payload: each time that the store said yes
         self.executions = []
+        self.taken = []  # the queued steps whose starts were committed, and when
         self.reaped = defaultdict(list)  # by worker: the times that it was given up for dead
-        self.ticks = {}  # by the run that each started
         self.faults = Counter()
         self._held = set()
         self._trace = []
@@ -145,13 +144,25 @@ class Ledger:
         for _, run_id, log, event in logged:
             self.logs[run_id, log].append(event)
             self.note("   ", run_id, log, event)
-        for request in batch:
-            if isinstance(request, Tick) and (request.start.run.run_id, 0) in self.logs:
-                self.ticks[request.start.run.run_id] = request.tick
         self._check_holds(batch, logged)
+        if any(write.table in (WorkRow, LimitRow) for write in outcome.writes):
+            self._check_counts()
         if logged or moves_claims:
             live = self._query("SELECT token, hook_id FROM tarry.tokens WHERE live = 1")
             self.commits.append(Commit(logged, dict(live)))
+
+    def _check_counts(self):
+        rows = Counter(
+            (row.limit_line, 2 if row.line is None else int(work.is_admitted(row)))
+            for row in self.work()
+            if row.limit_line
+        )
+        counted = Counter()
+        for row in self.limits():
+            counted[row.line, 2] = row.usage().running
+            for share in row.usage().shares.values():
+                counted.update({(row.line, 0): share.waiting, (row.line, 1): share.admitted})
+        self.expect(rows == counted, "a limit's counts agree with its work", rows, counted)
 
     def _check_reaped(self, reaper, worker):
         for node in reaper.cluster.nodes:
@@ -167,7 +178,9 @@ class Ledger:
             for _, run_id, _, event in logged:
                 if {(run_id, "paused"), (run_id, "stalled")} & held & self._held:
                     self.expect(
-                        isinstance(event, _OUTCOMES), "a held run records only outcomes", event
+                        isinstance(event, events.StepNews),
+                        "a held run records only outcomes",
+                        event,
                     )
         self._held = held
 
@@ -177,6 +190,8 @@ class Ledger:
         elif isinstance(request, Send):
             taker = (answer.run_id, answer.hook_id) if answer and answer.hook_id else (None, None)
             self.accepted[request.token, request.payload].append(Accepted(now, request, *taker))
+        elif isinstance(request, TakeSteps):
+            self.taken += [(now, row) for row in answer]
         elif isinstance(answer, Flushed):
             made = {e.op for e in answer.events if type(e) is events.CallMade and not e.failure}
             for command in request.commands:
@@ -206,6 +221,18 @@ class Ledger:
     def runs(self):
         return {row[0]: RunRow(*row) for row in self._query("SELECT * FROM tarry.runs")}
 
+    def ticks(self, workflow):
+        """Of each of its runs that a schedule started, with when that was."""
+        created = (log[0] for (_, number), log in self.logs.items() if number == 0)
+        own = (each for each in created if each.workflow == workflow and each.scheduled_for)
+        return [(each.scheduled_for, each.time) for each in own]
+
+    def work(self):
+        return [WorkRow(*row) for row in self._query("SELECT * FROM tarry.work")]
+
+    def limits(self):
+        return [LimitRow(*row) for row in self._query("SELECT * FROM tarry.limits")]
+
     def held(self):
         rows = self._query("SELECT event FROM tarry.held")
         return {
@@ -234,14 +261,17 @@ def _for_sqlite(statement):
 def _subject(request):
     if fence := getattr(request, "fence", None):
         return fence.run_id
-    if isinstance(request, SetPermits):
-        return f"{request.step} using {request.using} wanting {request.wanted}"
+    if isinstance(request, FinishStep):
+        return request.taken.run_id, request.taken.name, [each.type for each in request.news]
+    if keys := getattr(request, "keys", None):
+        return keys
     return getattr(request, "run_id", None) or getattr(request, "resume_id", "")
 
 
 def _verdict(answer):
     if isinstance(answer, list):
-        return [taken.run.id for taken in answer]
-    if isinstance(answer, Grant):
-        return answer
+        return [
+            each.run.id if isinstance(each, Taken) else getattr(each, "name", each)
+            for each in answer
+        ]
     return type(answer).__name__ if isinstance(answer, Exception | Stale) else ""

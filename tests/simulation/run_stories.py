@@ -16,7 +16,7 @@ from tests.simulation.workflows import Note
 async def steps(stage):
     """Plain, failing, at-most-once and limited steps, side by side in several runs."""
     random = stage.random
-    kinds = random.sample(("work", "once", "flaky", "limited", "rated"), 2)
+    kinds = random.sample(("work", "once", "flaky", "limited", "rated", "routed", "method"), 2)
 
     async def fan_out(number):
         calls = [(random.choice(kinds), random.choice((0, 0.1, 0.4))) for _ in range(4)]
@@ -140,7 +140,11 @@ async def attributes(stage):
 async def streams(stage):
     """A reader follows steps that are retried, and comes back by its cursor when it dies."""
     manners = stage.random.choices(("rewords", "repeats", "checkpoints"), k=2)
-    run, chunks, cursors = await stage.start(workflows.narrate, 6, manners), [], [None]
+    run, chunks, cursors = (
+        await stage.start(workflows.narrate, 6, manners, stage.random.random() < 0.4),
+        [],
+        [None],
+    )
 
     async def follow():
         async with aclosing(run.readable(cursor=cursors[-1])) as reader:
@@ -166,7 +170,7 @@ async def streams(stage):
 
 async def poison(stage):
     """A step or a body kills each worker that runs it. No other run may fail for that."""
-    culprit = stage.random.choice(("deadly", "poisonous"))
+    culprit = stage.random.choice(("deadly", "deadly_in_line", "poisonous"))
     run = await stage.start(workflows.poisonous, culprit, stage.random.choice((0, 0.2)))
     ending = await stage.outcome(run)
     stage.expect(f"{culprit} killed" in str(ending), "a culprit is failed by name", ending)
@@ -181,20 +185,7 @@ async def unruly_steps(stage):
     stage.expect(len(own) == 2, "only a step's own failures use up its retries", retries)
 
 
-async def cron(stage):
-    ticks = stage.ledger.ticks
-    while not stage.cluster.is_calm:
-        await asyncio.sleep(0.5)
-    before = len(ticks)
-    while len(ticks) == before:  # a schedule that has stopped never lets the history finish
-        await asyncio.sleep(0.5)
-    won = list(ticks.values())
-    stage.expect(won == sorted(set(won)), "a tick starts one run", won)
-    for run_id, tick in ticks.items():
-        stage.expect(stage.ledger.logs[run_id, 0][0].time >= tick, "no tick is early", run_id)
-
-
 STORIES = [
     *(steps, starts, time_limit, children, cancelling),
-    *(retrying, attributes, streams, poison, unruly_steps, cron),
+    *(retrying, attributes, streams, poison, unruly_steps),
 ]

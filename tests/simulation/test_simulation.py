@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tarry.actors.run.actor import RunActor
 from tarry.model import bounds
-from tarry.model.durations import parse_rate
+from tarry.model.permits import Terms, parse_terms
 from tarry.runtime.retries import RetryPolicy
 from tarry.store.custody import Fence
 from tarry.store.rows import ResumeRow, RunResumeRow, TokenRow
@@ -177,16 +177,32 @@ def test_every_bound_is_drawn_small_in_some_history():
 
 
 @pytest.mark.parametrize(
-    ("step", "setting", "looser", "invariant"),
+    ("part", "setting", "looser", "invariant"),
     [
-        ("limited", "concurrency", workflows.CONCURRENCY + 1, "a concurrency limit holds"),
-        ("rated", "rate", parse_rate(f"{workflows.STARTS_A_SECOND + 1}/s"), "a rate limit holds"),
-        ("once", "retries", RetryPolicy(1, None), "a step without retries runs once at most"),
+        (
+            workflows.limited.limit,
+            "terms",
+            Terms(workflows.CONCURRENCY + 1),
+            "a concurrency limit holds",
+        ),
+        (
+            workflows.rated.limit,
+            "terms",
+            parse_terms(None, f"{workflows.STARTS_A_SECOND + 1}/s"),
+            "a rate limit holds",
+        ),
+        (workflows.exclusive.limit, "terms", Terms(2), "a workflow's limit holds"),
+        (
+            workflows.once,
+            "retries",
+            RetryPolicy(1, None),
+            "a step without retries runs once at most",
+        ),
     ],
-    ids=["concurrency", "rate", "retries"],
+    ids=["concurrency", "rate", "runs", "retries"],
 )
-def test_a_step_limit_that_is_off_by_one_is_caught(monkeypatch, step, setting, looser, invariant):
-    monkeypatch.setattr(workflows.app.steps[step], setting, looser)
-    seed, _ = first_to_break(invariant, "steps")
+def test_a_limit_that_is_off_by_one_is_caught(monkeypatch, part, setting, looser, invariant):
+    monkeypatch.setattr(part, setting, looser)
+    seed, _ = first_to_break(invariant, "steps", "tenants")
     monkeypatch.undo()
-    assert simulate(seed, ["steps"]).violations == []
+    assert simulate(seed, ["steps", "tenants"]).violations == []

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import cache
 
 import tarry
+from tarry.model.cron import by_interval
 from tarry.model.events import RunRetried
 
 CONCURRENCY = 2
+MOST_SHARED = 3
 STARTS_A_SECOND = 3
 MISTAKES = ("inserted step", "renamed step", "typo", "required field", "removed workflow")
 
@@ -17,6 +19,7 @@ app = tarry.Workflows()
 scheduled = tarry.Workflows()
 first_release = tarry.Workflows()
 patched_release = tarry.Workflows()
+shared = tarry.Limit("shared", concurrency=2)
 
 
 @dataclass
@@ -47,6 +50,33 @@ once = app.step(name="once", max_retries=0)(_work)
 limited = app.step(name="limited", max_retries=None, concurrency=CONCURRENCY)(_work)
 rated = app.step(name="rated", max_retries=None, rate=f"{STARTS_A_SECOND}/s")(_work)
 interruptible = app.step(name="interruptible", max_retries=None, cancellable=True)(_work)
+routed = app.step(name="routed", max_retries=None, queue="gpu", limit=shared)(_work)
+metered = app.step(name="metered", max_retries=None, limit=shared)(_work)
+per_label = app.step(
+    name="per_label", max_retries=None, concurrency=1, per=lambda label: label[-1]
+)(_work)
+app.step(name="once_in_line", max_retries=0, concurrency=5)(_work)
+app.step(name="interruptible_in_line", max_retries=None, cancellable=True, concurrency=5)(_work)
+
+
+class Desk:
+    @app.step(max_retries=None, concurrency=1)
+    async def method(self, label: str, seconds: float = 0) -> str:
+        return await _work(label, seconds)
+
+
+def step_named(name):
+    return Desk().method if name == "method" else app.steps[name]
+
+
+def limit_of(step, label):
+    """Which limit a call is under, and the most that it ever allows at once."""
+    return {
+        "limited": ("limited", CONCURRENCY),
+        "method": ("method", 1),
+        "per_label": (label[-1], 1),
+        **dict.fromkeys(("routed", "metered"), ("shared", MOST_SHARED)),
+    }.get(step)
 
 
 @app.step(max_retries=None)
@@ -55,6 +85,9 @@ async def flaky(label: str, seconds: float) -> str:
     if tarry.get_step_metadata().attempt == 1:
         raise ConnectionError("The first attempt fails.")
     return label
+
+
+app.step(name="flaky_in_line", max_retries=None, concurrency=5)(flaky.function)
 
 
 @app.step(max_retries=None)
@@ -88,6 +121,11 @@ async def speak(label: str, count: int, manner: str) -> list[list]:
     return said
 
 
+speak_in_line = app.step(name="speak_in_line", max_retries=None, backoff=0.05, concurrency=5)(
+    speak.function
+)
+
+
 @app.step(max_retries=2, backoff=0.05)
 async def unruly(label: str, how: str) -> None:
     with _observed(label):
@@ -111,10 +149,13 @@ async def deadly(label: str, seconds: float) -> None:
     _kill_this_process()
 
 
+app.step(name="deadly_in_line", max_retries=None, concurrency=5)(deadly.function)
+
+
 @app.workflow
 async def poisonous(culprit: str, seconds: float) -> None:
-    if culprit == "deadly":
-        await asyncio.gather(work("beside", 0.3), deadly("deadly", seconds))
+    if culprit != "poisonous":
+        await asyncio.gather(work("beside", 0.3), app.steps[culprit]("deadly", seconds))
     elif seconds:
         await work("before", seconds)
     _UNSEEN["kill"]()
@@ -189,7 +230,7 @@ async def contend(token: str, moves: list[str]) -> list[str]:
 async def fan_out(calls: list[tuple[str, float]]) -> list[str]:
     async def call(label, name, seconds):
         try:
-            return await app.steps[name](label, seconds)
+            return await step_named(name)(label, seconds)
         except tarry.FatalError:
             return f"{name} failed"
 
@@ -252,8 +293,9 @@ async def labelled(label: str) -> None:
 
 
 @app.workflow
-async def narrate(count: int, manners: list[str]) -> list[list[list]]:
-    return await asyncio.gather(*(speak(str(n), count, each) for n, each in enumerate(manners)))
+async def narrate(count: int, manners: list[str], is_queued: bool) -> list[list[list]]:
+    step = speak_in_line if is_queued else speak
+    return await asyncio.gather(*(step(str(n), count, each) for n, each in enumerate(manners)))
 
 
 @app.workflow
@@ -342,7 +384,7 @@ def metering(mistake):
     async def meter(token: str) -> list[str]:
         if mistake == "inserted step":
             await work("audit")
-        await (flaky if mistake == "renamed step" else work)("fee", 0)
+        await (flaky if mistake == "renamed step" else limited)("fee", 0)
         seen, beside = [], asyncio.ensure_future(work("beside", 2))
         async for note in (SignedNote if mistake == "required field" else Note).wait(token=token):
             if (text := note.txet if mistake == "typo" else note.text) == "end":
@@ -355,9 +397,24 @@ def metering(mistake):
     return release
 
 
-@scheduled.workflow(cron="* * * * * *")
+@scheduled.workflow(cron="* * * * *")
 async def every_second() -> None:
     await work("tick")
+
+
+every_second.timing = by_interval(1)  # a minute would be longer than a history
+
+
+@app.workflow
+async def report(seconds: float) -> None:
+    await work("report", seconds)
+
+
+@app.workflow(concurrency=1, per="tenant")
+async def exclusive(tenant: str, seconds: float, depth: int = 0) -> str:
+    if depth:
+        await (await tarry.start(exclusive, tenant, seconds, depth - 1)).return_value()
+    return await work(tenant, seconds)
 
 
 @first_release.workflow(name="evolving")

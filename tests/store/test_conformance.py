@@ -16,7 +16,6 @@ from tarry.store.custody import Fence, Stale
 from tarry.store.rows import RunRow, ShapeRow
 from tarry.store.rules.leases import Reap
 from tarry.store.rules.ownership import Release, Retake
-from tarry.store.rules.permits import SetPermits
 from tarry.store.waking.notices import Replied
 from tests.store.support import (
     HOUR,
@@ -225,18 +224,6 @@ async def test_run_released_with_unread_mail_is_due_at_once(one, other):
     await one.call(Release(Fence.of(run), None))
     (taken,) = await other.call(take("w"))
     assert [each.event.resume_id for each in taken.inbox.messages] == ["id"]
-
-
-async def test_permits_come_back_even_if_their_worker_died_before_its_next_renewal(one, other):
-    def ask(worker):
-        return SetPermits(worker, "step", 3, None, using=0, wanted=3)
-
-    await together(one, renewal("a"), renewal("b"))
-    assert (await one.call(ask("a"))).permits == 3
-    await one.call(renewal("a"))  # one that was made earlier, and delayed
-    assert (await other.call(ask("b"))).permits == 0
-    await other.call(Reap("a"))
-    assert (await other.call(ask("b"))).permits == 3
 
 
 async def test_long_log_reads_back_in_order(one, other):

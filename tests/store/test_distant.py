@@ -3,11 +3,13 @@
 import asyncio
 import os
 from contextlib import asynccontextmanager
+from datetime import UTC, datetime
 
 import pytest
 
 import tarry
 from tarry.model import bounds
+from tarry.model.clock import SECOND, to_datetime
 from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.waking.notices import RunAlert, StreamWritten
@@ -22,7 +24,8 @@ from tests.store.support import (
     take,
     together,
 )
-from tests.support.waiting import result, until
+from tests.support.composing import Note
+from tests.support.waiting import result, until, until_logged
 
 MARKER = "held-back"
 
@@ -188,3 +191,32 @@ async def test_client_that_has_stopped_waiting_listens_to_nothing(distant):
     await until(channels)
     distant.switchboard.unlisten(StreamWritten, "run", id)
     await until(has_none)
+
+
+async def test_repeats_that_must_be_compared_share_their_searches(proxy, distant):
+    tokens = [f"t{n}" for n in range(40)]
+    for token in tokens:
+        await owned_run(distant, token=token)
+    await together(distant, *(send(token, "id", 1) for token in tokens))
+    before = proxy.round_trips[proxy.connections[0]]
+    answers = await together(distant, *(send(token, "id", 2) for token in tokens))
+    assert {*map(type, answers)} == {tarry.HookResumeConflictError}
+    assert proxy.round_trips[proxy.connections[0]] - before < len(tokens)
+
+
+async def test_a_timer_counts_from_its_commit_however_long_the_flush_was_held_up(wf, proxy):
+    @wf.workflow
+    async def flow(token: str) -> None:
+        Note.wait(token.lower())
+        await asyncio.gather(tarry.sleep("1h"), tarry.sleep(datetime(2100, 1, 1, tzinfo=UTC)))
+
+    async with tarry.Worker(wf, proxy.url) as worker:
+        hold, clock = proxy.hold(MARKER.encode()), worker.store.clock
+        run = await tarry.start(flow, MARKER.upper())
+        await hold.began.wait()
+        late = clock.now() + SECOND
+        await until(lambda: clock.now() > late)
+        hold.over.set()
+        counted, fixed = await until_logged(run, "wait_created", 2)
+    assert counted.deadline >= late + 3600 * SECOND
+    assert to_datetime(fixed.deadline) == datetime(2100, 1, 1, tzinfo=UTC)

@@ -1,24 +1,31 @@
 import asyncio
 import sqlite3
 from contextlib import asynccontextmanager, closing
+from datetime import UTC, datetime
+from functools import partial
 from typing import get_args, get_type_hints
 
 import asyncpg
 import pytest
+from msgspec import msgpack
 
 import tarry
+from tarry.model.clock import SECOND, to_datetime, to_micros
 from tarry.model.events import FORMAT
+from tarry.operating import queues
 from tarry.store import sql
 from tarry.store.sqlite.doorbell import FifoDoorbell
+from tarry.testing.virtual_clock import VirtualClock
 from tests.fixtures import format_1
 from tests.store.support import start
 from tests.support import postgres
 from tests.support.commands import Tarry, process
+from tests.support.composing import listed, on_clock
 from tests.support.databases import TABLES, is_sqlite, path_of, query, run_script, spelt_for
 from tests.support.older import make_format_1
-from tests.support.waiting import until
+from tests.support.waiting import until, until_logged
 
-NEW_TABLES = ("stream_writes", "pieces", "counters", "withdrawals", "checkpoints")
+NEW_TABLES = ("stream_writes", "pieces", "counters", "withdrawals", "checkpoints", "work", "terms")
 
 
 async def version(store):
@@ -91,8 +98,10 @@ async def test_check_reads_an_old_store_and_changes_nothing(old_store, cli):
 
 async def test_the_command_migrates_once_and_keeps_every_row(old_store, cli):
     async def rows(table, format):
-        columns = ", ".join(table.__struct_fields__[: table.key_width])
-        found = await query(old_store, f"SELECT {columns} FROM tarry.{table.table}", format)
+        whole = await query(old_store, f"SELECT * FROM tarry.{table.table}", format)
+        found = [row[: table.key_width] for row in whole]
+        if (table.table, format) == ("limits", 1):
+            found = [(f"#step/{step}",) for (step,) in found]
         return sorted(row for row in found if table.table != "chunks" or row[2] >= 0)
 
     kept = [table for table in TABLES if table.table not in NEW_TABLES]
@@ -104,6 +113,30 @@ async def test_the_command_migrates_once_and_keeps_every_row(old_store, cli):
     for run_id, last_step in await query(old_store, "SELECT run_id, last_step FROM tarry.streams"):
         assert last_step.rpartition(".")[0] == f"{run_id}.0"
         assert last_step.rpartition(".")[2].isdecimal()
+
+
+async def test_a_rates_recent_starts_and_a_cron_lines_last_tick_carry_over(old_store, wf):
+    noon, minute = to_micros(datetime(2100, 1, 1, 12, tzinfo=UTC)), 60 * SECOND
+    usage = msgpack.encode({"held": {"gone": 1}, "queue": [], "grants": [(noon + 50 * minute, 1)]})
+    usage = f"x'{usage.hex()}'" if is_sqlite(old_store) else f"'\\x{usage.hex()}'"
+    await query(old_store, f"INSERT INTO tarry.limits VALUES ('call', {usage})", 1)
+    await query(old_store, f"INSERT INTO tarry.schedules VALUES ('job 0 * * * * UTC', {noon})", 1)
+
+    @wf.step(rate="1/h")
+    async def call() -> None: ...
+
+    @wf.workflow(cron="0 * * * *")
+    async def job() -> None:
+        await call()
+
+    clock = VirtualClock(noon + 70 * minute)
+    async with on_clock(clock, partial(tarry.Worker, wf, old_store)) as worker:
+        (missed,) = await until(lambda: listed(workflow=job))
+        await until_logged(tarry.get_run(missed.run_id), "step_queued")
+        (limit,) = await queues.limits(worker.store)
+        assert (limit.running, limit.waiting) == (0, 1)
+        with pytest.raises(tarry.EntityConflictError, match="pruned"):
+            await tarry.get_schedule("job").backfill(to_datetime(noon), to_datetime(clock.now()))
 
 
 async def test_the_command_refuses_beside_an_older_worker(old_store, cli):

@@ -24,11 +24,17 @@ BY_COLUMN = [
     *((table, "run_id") for table in (rows.RunResumeRow, rows.WatcherRow)),
     *((table, "run_id") for table in (rows.StreamRow, rows.StreamWriteRow, rows.ChunkRow)),
     (rows.PieceRow, "run_id"),
+    *((rows.WorkRow, column) for column in ("run_id", "line", "worker")),
+    (rows.LimitRow, "name"),
 ]
 INDEX_OF = {
     "due": "runs_due",
     "due_unlocked": "runs_due",
     "next_due": "runs_due",
+    **dict.fromkeys(("ends_of_runs", "hops_of_runs"), "runs_in_line"),
+    **dict.fromkeys(("ends_of_work", "hops_of_work", "routes_with_work"), "work_in_line"),
+    **dict.fromkeys(("limits_ready", "next_ready"), "limits_ready"),
+    **dict.fromkeys(("schedules_due", "next_ticks"), "schedules_due"),
     "alerted": "runs_owned",
     "owned": "runs_owned",
     "expired_held": "held_expiry",

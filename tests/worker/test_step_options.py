@@ -10,7 +10,7 @@ import pytest
 import tarry
 from tarry.testing import Environment
 from tests.support.composing import Latch, Note, failure
-from tests.support.waiting import result, types, until, until_logged
+from tests.support.waiting import result, until, until_logged
 
 
 class DeclinedError(Exception):
@@ -231,7 +231,7 @@ async def test_plain_steps_wait_for_a_thread_with_no_attempt_begun(wf, worker, o
         latch.open()
         await until_logged(run, "step_completed", 5)
         await until(lambda: len(running) == 2)
-        assert len(await types(run, "step_started")) == 7
+        assert len(await until_logged(run, "step_started", 7)) == 7
         may_end.set()
         await result(run)
 

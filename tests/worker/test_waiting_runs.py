@@ -62,7 +62,8 @@ async def test_waiting_runs_cause_no_commits_and_no_reads_of_their_own(worker, w
         one.supervisor.look_now()
         await until(lambda: len(requests) >= 3 and reads.count(("alerted", 0)) >= 3)
         assert {type(request) for request in requests} == {Renew}
-        assert set(reads) <= {("next_due", 1), ("alerted", 0), ("workers", 1)}
+        polls = {("next_due", 1), ("next_ready", 1), ("next_ticks", 1), ("ends_of_work", 0)}
+        assert set(reads) <= {*polls, ("manners", 0), ("alerted", 0), ("workers", 1)}
 
 
 @pytest.mark.parametrize("max_resident", [0, 5])

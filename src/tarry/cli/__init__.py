@@ -5,7 +5,18 @@ from typing import Any, NoReturn
 
 import click
 
-from tarry.cli import acting, checking, inspecting, migrating, output, serving, showing, starting
+from tarry.cli import (
+    acting,
+    checking,
+    inspecting,
+    limits,
+    migrating,
+    output,
+    schedules,
+    serving,
+    showing,
+    starting,
+)
 from tarry.errors import TarryError
 
 _REFUSED = 2
@@ -48,6 +59,10 @@ class _Commands(click.Group):
         acting.unpause,
         acting.rewind,
         acting.prune,
+        schedules.schedules,
+        schedules.schedule,
+        limits.limits,
+        limits.limit,
         checking.check,
         migrating.migrate,
     ],

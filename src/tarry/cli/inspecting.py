@@ -20,10 +20,7 @@ from tarry.store.store import Store
 
 _WORKER_HEADINGS = (
     *("WORKER", "STATE", "PROCESS", "BUILD", "RELEASE"),
-    *("RESUMES", "STARTED", "RUNS", "WORKFLOWS"),
-)
-_limit_option = click.option(
-    "--limit", type=click.IntRange(1, 10**9), default=50, help="How many to list."
+    *("RESUMES", "STARTED", "RUNS", "QUEUES", "WORKFLOWS"),
 )
 
 
@@ -35,7 +32,7 @@ _limit_option = click.option(
 @click.option("--parent", metavar="RUN", help="Only that run's children.")
 @click.option("--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago.")
 @click.option("--until", type=MOMENT, help="Created before then.")
-@_limit_option
+@parameters.limit_option
 @click.option("--after", metavar="RUN", help="Go on from the last run of an earlier list.")
 @json_option
 @on_store
@@ -84,7 +81,7 @@ def _run_row(run: RunView) -> tuple[Cell, ...]:
 @click.command(short_help="List the tokens in use, or look into one.")
 @click.argument("token", required=False, type=parameters.name("token"))
 @click.option("--prefix", type=TEXT, help="Only tokens that start so.")
-@_limit_option
+@parameters.limit_option
 @click.option(
     "--after", type=TEXT, metavar="TOKEN", help="Go on from an earlier list's last token."
 )
@@ -181,7 +178,7 @@ async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool)
 @json_option
 @on_store
 async def health(store: Store, as_json: bool) -> int | None:
-    """Print the workers and the backlog. Exit 1 if a run is stalled, or no worker can take it."""
+    """Print the workers and the backlog. Exit 1 if a run is stalled, or work has no worker."""
     report = await store_health.health(store)
     if as_json:
         output.as_json(report)
@@ -210,6 +207,7 @@ def _print_health(report: store_health.StoreHealth) -> None:
                         each.release,
                     ),
                     *(f"v{each.resume_version}", each.started_at, bounded(each.runs)),
+                    " ".join(each.queues),
                     " ".join(each.workflows),
                 )
                 for each in report.workers
@@ -231,6 +229,15 @@ def _print_health(report: store_health.StoreHealth) -> None:
                 for e in report.backlog
             ],
         )
+    if report.queues:
+        output.line()
+        rows = [(each.queue, bounded(each.waiting), each.workers) for each in report.queues]
+        output.table(("QUEUE", "WAITING FOR A SLOT", "WORKERS"), rows)
+    for each in report.queues:
+        if each.unserved:
+            output.line()
+            steps = ", ".join(each.unserved)
+            output.line(f"The queue {each.queue} has work, and no live worker for: {steps}")
     if report.stranded:
         output.line()
         output.line(f"No live worker can take the runs of: {', '.join(report.stranded)}")

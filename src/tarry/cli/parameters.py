@@ -108,6 +108,9 @@ store_option = click.option(
     metavar="URL",
     help="A path, sqlite:///… or postgresql://…  [default: $TARRY_STORE, else tarry.db]",
 )
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 10**9), default=50, help="How many to list."
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
 

@@ -35,6 +35,12 @@ _SECONDS_TO_EXIT = 4  # after the grace period
 @click.option("--max-steps", default=Settings.max_steps, help="Steps running at once.")
 @click.option("--max-threads", default=Settings.max_threads, help="Plain def steps at once.")
 @click.option(
+    "--queue",
+    "queues",
+    multiple=True,
+    help="Take this queue's steps, and run workflows only if it is 'default'. May be repeated.",
+)
+@click.option(
     "--lease",
     type=DURATION,
     default=f"{Settings.lease:g}s",

@@ -24,6 +24,8 @@ _WAITS = {
     "retry": "another attempt of the step {subject}, at {until}",
     "run": "the run {subject}, since {since}",
     "timer": "a timer, due {until}",
+    "limit": "the limit {limit}, since {since}",
+    "slot": "a slot in the queue {queue} for the step {subject}, since {since}",
 }
 _MOST_WAITS = 20
 
@@ -100,8 +102,13 @@ def _facts(summary: runs.Summary) -> Iterator[tuple[str, Cell]]:
 
 
 def _describe(wait: Wait) -> str:
+    limit = wait.limit if wait.per is None else f"{wait.limit} of {wait.per}"
     text = _WAITS[wait.kind].format(
-        subject=wait.subject, since=cell(wait.since), until=cell(wait.until)
+        subject=wait.subject,
+        since=cell(wait.since),
+        until=cell(wait.until),
+        limit=f"{limit} for the step {wait.subject}" if wait.subject else limit,
+        queue=wait.queue,
     )
     return text if wait.certain else f"{text}, unless the body has cancelled it"
 

@@ -31,6 +31,13 @@ from tarry.store.store import Store
 @click.argument("arguments", metavar="[JSON]", default="{}")
 @click.option("--wait", is_flag=True, help="Wait for the run to end, and print its result.")
 @click.option("--key", help="A second start with this key gives the first run.")
+@click.option(
+    "--reuse",
+    type=click.Choice(["never", "failed", "ended"]),
+    help="Let the key start a new run once its last has failed or was cancelled, or has ended.",
+)
+@click.option("--priority", type=int, help="Higher goes first.  [default: 0]")
+@click.option("--group", help="Groups take turns.  [default: the workflow]")
 @click.option("--delay", type=DURATION, help="Begin only after this long.")
 @click.option("--timeout", type=DURATION, help="Cancel the run after this long.")
 @parameters.attributes_option("Label the run. May be repeated.")

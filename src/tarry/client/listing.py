@@ -54,11 +54,11 @@ async def list_runs(
         statuses=listing.STATUSES if status is None else (status,),
         workflows=names,
         parent=None if parent is None else parent.run_id,
-        since=0 if since is None else _moment("since", since),
+        since=0 if since is None else moment("since", since),
         key=key if key is None else limits.check_name("start key", key),
         attributes=attributes,
         limit=limit,
-        before=before if until is None else min(before, (_moment("until", until), "")),
+        before=before if until is None else min(before, (moment("until", until), "")),
     )
     described = listing.with_failures(client.store, found)
 
@@ -69,7 +69,7 @@ async def list_runs(
         yield RunInfo.of(*run)
 
 
-def _moment(what: str, when: datetime) -> int:
+def moment(what: str, when: datetime) -> int:
     if not isinstance(when, datetime) or when.utcoffset() is None:
         raise UsageError(f"{what} must be a datetime with a time zone, not {when!r:.80}.")
     return to_micros(when)

@@ -273,5 +273,5 @@ async def _change_attributes(changes: Mapping[str, str | None], allow_reserved: 
         raise ContextError("Attributes are set from a workflow or a step.")
     if changes and where.run_id:  # a step that is called plainly has no run to label
         plain = {str.__str__(key): value and str.__str__(value) for key, value in changes.items()}
-        worker = where.worker_id if isinstance(where, StepScope) else None
+        worker = where.author if isinstance(where, StepScope) else None
         await perform(SetAttributes(where.run_id, plain, worker), changes=plain)

@@ -1,13 +1,14 @@
 """`tarry.Worker`: a client that also runs workflows."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Self
 
 from tarry.client.connection import Client
-from tarry.errors import ContextError, StoreError
-from tarry.model import durations
+from tarry.errors import ContextError, StoreError, UsageError
+from tarry.model import durations, lines
 from tarry.model.durations import Duration
 from tarry.model.events import PROTOCOL_VERSION
 from tarry.runtime.definitions import Workflows, as_list, by_name
@@ -16,6 +17,7 @@ from tarry.store import formats, reading
 from tarry.store.backend import Backend
 from tarry.store.locations import Location
 from tarry.worker import builds, collector, forks
+from tarry.worker.catalog import Catalog
 from tarry.worker.lease import release
 from tarry.worker.settings import Settings
 from tarry.worker.steps import exits
@@ -52,6 +54,7 @@ class Worker(Client):
         grace: Duration = Settings.grace,
         stall_limit: Duration = Settings.stall_limit,
         build: str | None = None,
+        queues: Iterable[str] | None = None,
     ) -> None:
         super().__init__(store)
         self._apps = as_list(workflows)
@@ -64,6 +67,7 @@ class Worker(Client):
             builds.name_of(build, by_name(self._apps).values()),
             max_threads,
         )
+        self._queues: list[str] | None = _as_queues(queues)
         self._exit = AsyncExitStack()
 
     async def _if_older(self, backend: Backend) -> None:
@@ -71,7 +75,7 @@ class Worker(Client):
 
     async def __aenter__(self) -> Self:
         internals.check()
-        workflows = by_name(self._apps)
+        catalog = Catalog(self._apps, self._queues)
         async with AsyncExitStack() as stack:
             await super().__aenter__()
             stack.push_async_callback(super().__aexit__)
@@ -85,7 +89,7 @@ class Worker(Client):
             else:
                 stack.enter_context(collector.relaxed())
                 stack.enter_context(exits.contained(self.store.loop))
-                self.supervisor = Supervisor(self.tokens, workflows, self._settings)
+                self.supervisor = Supervisor(self.tokens, catalog, self._settings)
                 stack.push_async_callback(_stop, self.supervisor)
                 await self.supervisor.start()
             self._exit = stack.pop_all()
@@ -98,7 +102,7 @@ class Worker(Client):
         """Runs the workflows of a worker that has joined this one."""
         assert self.supervisor is not None
         self.supervisor.runner.use_current_context()
-        await self.supervisor.add(by_name([*self._apps, *apps]))
+        await self.supervisor.add(as_list([*self._apps, *apps]))
 
     async def health(self) -> Health:
         supervisor = self.supervisor
@@ -120,6 +124,13 @@ class Worker(Client):
             running_steps=len(supervisor.runner.attempts),
             build=supervisor.lease.build,
         )
+
+
+def _as_queues(given: Iterable[str] | None) -> list[str]:
+    if not isinstance(given, Iterable | None):
+        raise UsageError(f"queues takes names, as in queues=['gpu'], not {given!r:.80}.")
+    names = [given] if isinstance(given, str) else given or ()
+    return [*dict.fromkeys(map(lines.check_queue, names))] or [lines.DEFAULT_QUEUE]
 
 
 async def _stop(supervisor: Supervisor) -> None:

@@ -15,6 +15,10 @@ LIGHT_BATCH_BYTES = 2**17  # a heavier one may take long to upload
 FLUSH_STEPS = 1000  # that one flush starts
 FLUSH_BYTES = 4 * _MIB  # of their arguments
 TAKE_RUNS = 256
+TAKE_STEPS = 256
+ADMITTED_LIMITS = 128  # that a worker admits work for at a time
+ADMITTED_WORK = 256  # for each of them
+TICKS = 500
 STALLED_RUNS = 32  # that a worker tries at a time
 EXPIRE_POSTS = 500
 LOADED_EVENT_BYTES = 32 * _MIB  # past this, the large values in loaded events stay in the store
@@ -47,7 +51,8 @@ READ_AHEAD = 128  # payloads that a busy body is given before it asks for them
 CARRIED_PAYLOADS = 128  # of one hook, that continue_as_new copies; more wait on the token
 
 # A worker's memory.
-QUEUED_RUNS = 5000  # that wait only for a permit
+QUEUED_RUNS = 5000  # whose bodies are kept for steps that wait in the store
+ROUNDS = 20_000  # of turns, in which it remembers how far it has come
 
 # Streams and listings.
 STREAM_BUFFER_CHUNKS = 1000
@@ -55,4 +60,5 @@ STREAM_BUFFER_BYTES = _MIB
 STREAM_PAGE_CHUNKS = 1000
 STREAM_PAGE_BYTES = 4 * _MIB
 LISTING_PAGE_RUNS = 1000
+LISTING_PAGE_ROWS = 1000  # of schedules and limits
 LISTING_ENDINGS = 100  # of failed runs, read together

@@ -1,14 +1,19 @@
 """What a body asks the store for, and what the store answers."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from tarry.model.durations import Span
 from tarry.model.events import Ending, HookReceived, RunContinued, RunCreated, RunStatus
+from tarry.model.lines import Route
+from tarry.model.permits import Claim
+from tarry.model.queued import QueuedCall
 
 ENTROPY_BYTES = 48
+Reuse = Literal["never", "failed", "ended"]
 
 
 class Call(Protocol):
@@ -29,6 +34,7 @@ class StartKey(Struct, gc=False):
     digests: tuple[bytes, bytes]
     is_same: Callable[[RunCreated], bool]  # otherwise this is asked, of the first run
     aliases: tuple[str, ...] = ()  # of the workflow
+    reuse: Reuse = "never"
 
 
 class NewRun(Struct):
@@ -44,6 +50,28 @@ class NewRun(Struct):
     attributes: dict[str, str] = {}
     detached: bool = False
     trace: str | None = None
+    priority: int | None = None  # with None, its parent's, as for its group
+    group: str | None = None
+    scheduled_for: int | None = None
+
+
+class RunTemplate(Struct, array_like=True):
+    """A run to begin later, perhaps many times."""
+
+    workflow: str
+    arguments: bytes
+    delay: Span | None
+    timeout: Span | None
+    attributes: dict[str, str]
+    priority: int | None = None
+    group: str | None = None
+
+    @classmethod
+    def of(cls, new: NewRun) -> "RunTemplate":
+        return cls(*(getattr(new, name) for name in cls.__struct_fields__))
+
+    def new_run(self, run_id: str, entropy: bytes) -> NewRun:
+        return NewRun(run_id, entropy=entropy, **asdict(self))
 
 
 class HookInfo(Struct, array_like=True, gc=False):
@@ -112,7 +140,29 @@ class CancelChildren(Struct):
     reason: str | None
 
 
-Command = CreateHook | DisposeHook | TakeMore | Reply | SkipAsk | MakeCall | CancelChildren
+class QueueStep(Struct, gc=False):
+    call: QueuedCall
+    route: Route
+    claim: Claim | None
+    manner: str
+
+
+class RebindStep(Struct, gc=False):
+    """A queued step needs its body, which this worker now has."""
+
+    op: int
+    starts: int
+
+
+class WithdrawStep(Struct, gc=False):
+    op: int
+    starts: int  # when it was queued
+
+
+QueueCommand = QueueStep | RebindStep | WithdrawStep
+Command = (
+    CreateHook | DisposeHook | TakeMore | Reply | SkipAsk | MakeCall | CancelChildren | QueueCommand
+)
 
 
 class Closing(Struct):

@@ -57,6 +57,7 @@ class RunCreated(Event, tag="run_created"):
     trace: str | None = None
     format: int = 1  # whose rules the log's events follow, until a `format_changed`
     rewinds: tuple[Rewound, ...] = ()
+    scheduled_for: int | None = None
 
 
 class FormatChanged(Event, tag="format_changed"):
@@ -123,11 +124,31 @@ class OperationEvent(Event):
     op: int  # operations are numbered in the order that the body issues them
 
 
+class StepQueued(OperationEvent, tag="step_queued"):
+    """It waits in the store. Its start and its outcome will come by way of the inbox."""
+
+    type: ClassVar[Literal["step_queued"]]
+    name: str
+    queue: str
+    limit: str | None
+    arguments: bytes | None  # if no earlier event has them
+    needs_body: bool = False
+
+
+class StepUnqueued(OperationEvent, tag="step_unqueued"):
+    """It has left the queue with no outcome. If it had started, it was cut off."""
+
+    type: ClassVar[Literal["step_unqueued"]]
+    name: str
+    needs_body: bool = False  # another build's worker could not make the call
+    cut_offs: CutOffs | None = None
+
+
 class StepStarted(OperationEvent, tag="step_started"):
     type: ClassVar[Literal["step_started"]]
     name: str
     attempt: int
-    arguments: bytes | None  # on the first start only
+    arguments: bytes | None  # if no earlier event has them
 
 
 class StepRetrying(OperationEvent, tag="step_retrying"):
@@ -272,6 +293,8 @@ class Unreadable(Event, tag="unreadable"):
 
 GivenUp = StepAbandoned | WaitCancelled  # for operators; replay does not depend on them
 Ending = RunCompleted | RunFailed | RunCancelled
+StepOutcome = StepRetrying | StepCompleted | StepFailed
+StepNews = StepStarted | StepUnqueued | StepOutcome  # what an inbox may have of a queued step
 AnyEvent = (
     RunCreated
     | FormatChanged
@@ -281,6 +304,8 @@ AnyEvent = (
     | CancelRequested
     | Ending
     | RunContinued
+    | StepQueued
+    | StepUnqueued
     | StepStarted
     | StepRetrying
     | StepCompleted
@@ -346,6 +371,6 @@ def running_steps(log: Iterable[AnyEvent], running: dict[int, int]) -> dict[int,
     for event in log:
         if isinstance(event, StepStarted):
             running[event.op] = event.time
-        elif isinstance(event, StepRetrying | StepCompleted | StepFailed):
+        elif isinstance(event, StepOutcome):
             running.pop(event.op, None)
     return running

@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from tarry.model.clock import to_datetime
 from tarry.model.events import RunStatus
-from tarry.operating import holds
+from tarry.operating import holds, queues
+from tarry.operating.queues import QueueView
 from tarry.operating.runs import UNFINISHED
 from tarry.store import listing, reading
 from tarry.store.rows import WorkerRow
@@ -28,6 +29,7 @@ class WorkerView(Struct):
     resume_version: int
     workflows: list[str]
     runs: int  # that it holds
+    queues: list[str]
 
 
 class Backlog(Struct):
@@ -40,7 +42,7 @@ class Backlog(Struct):
 
 
 class StoreHealth(Struct):
-    healthy: bool  # every unfinished run has a live worker that can take it, and none is stalled
+    healthy: bool  # all work has a live worker that can take it, and no run is stalled
     store: str
     at: datetime
     count_limit: int  # a count that equals this means "at least"
@@ -49,11 +51,15 @@ class StoreHealth(Struct):
     backlog: list[Backlog]
     stranded: list[str]  # workflows with unfinished runs and no live worker
     stalls: dict[str, holds.StallView]  # for each workflow that has any, its newest stalled run
+    queues: list[QueueView]  # those that have work
 
 
 async def health(store: Store) -> StoreHealth:
     now = store.clock.now()
-    workers = [await _worker(store, row, now) for row in await reading.workers(store)]
+    rows = await reading.workers(store)
+    workers = [await _worker(store, row, now) for row in rows]
+    live = [row for row, view in zip(rows, workers, strict=True) if view.state == "live"]
+    waiting = await queues.queues(store, live, COUNT_LIMIT)
     names = {name for status in UNFINISHED for name in await listing.workflows_with(store, status)}
     backlog = [await _backlog(store, name, workers, now) for name in sorted(names)]
     stranded = [each.workflow for each in backlog if each.unfinished and not each.workers]
@@ -67,8 +73,11 @@ async def health(store: Store) -> StoreHealth:
         )
         if (stall := holds.stall_of(run))
     }
-    healthy, name, at = not (stranded or stalls), store.backend.name, to_datetime(now)
-    return StoreHealth(healthy, name, at, COUNT_LIMIT, workers, runs, backlog, stranded, stalls)
+    healthy = not (stranded or stalls or any(each.unserved for each in waiting))
+    name, at = store.backend.name, to_datetime(now)
+    return StoreHealth(
+        healthy, name, at, COUNT_LIMIT, workers, runs, backlog, stranded, stalls, waiting
+    )
 
 
 async def count(store: Store, status: RunStatus, limit: int | None = None) -> int:
@@ -91,6 +100,7 @@ async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
         row.protocol,
         row.workflow_names(),
         runs,
+        [*queues.served_by(row)],
     )
 
 

@@ -14,7 +14,7 @@ from tarry.model.failure import Failure
 from tarry.operating import holds, timeline, waits
 from tarry.operating.values import display, display_failure
 from tarry.store import listing, reading
-from tarry.store.rows import RunRow, TokenRow
+from tarry.store.rows import LimitRow, RunRow, TokenRow, WorkRow
 from tarry.store.store import Store
 
 UNFINISHED: tuple[events.RunStatus, ...] = ("pending", "running", "stalled", "paused")
@@ -74,6 +74,7 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
     created = tail[0] if tail[0].seq == 0 else (await timeline.read(store, run, 0, 1))[0]
     hooks = await store.read("live_tokens_of_run", run_id=run.id, limit=LISTED)
     children = await store.read("children_of_run", run_id=run.id, limit=LISTED)
+    queued = [] if is_over or run.packed_extras is None else await _queued(store, run)
     inbox_count = run.mail_end - run.mail_taken
     fitting = max(1, min(LISTED, _TAIL_BYTES * inbox_count // max(1, run.mail_bytes)))
     mail = await store.read("mail_of_run", run_id=run.id, limit=fitting)
@@ -88,13 +89,23 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
         holds.stall_of(run),
         holds.pause_of(run),
         getattr(ending or run.extras().cancel, "reason", None),
-        waits.waits(run, tail, [TokenRow(*values) for values in hooks], store.clock.now()),
+        waits.waits(run, tail, [TokenRow(*values) for values in hooks], queued, store.clock.now()),
         0 if is_over else tail[0].seq,
         [timeline.describe(events.decode_message(data)) for (data,) in mail],
         inbox_count,
         run.buffered if ending is None else ending.untaken,
         [RunView.of(RunRow(*values)) for values in children],
     )
+
+
+async def _queued(store: Store, run: RunRow) -> list[waits.Wait]:
+    rows = [WorkRow(*each) for each in await store.read("work_of_run", run_id=run.id, limit=LISTED)]
+    found = {
+        line: LimitRow(*values)
+        for line in {row.limit_line for row in rows if row.limit_line}
+        for values in await store.read("limit", line=line)
+    }
+    return [wait for row in rows if (wait := waits.queued(row, found.get(row.limit_line or "")))]
 
 
 async def listed(store: Store, **filters: Any) -> list[RunView]:

@@ -16,10 +16,10 @@ from tarry.store.store import Store
 # The fields of events that are shown, by how. Seeds and bookkeeping are not.
 _SUBJECTS = ("token", "workflow", "run_id", "name")
 _VALUES = ("arguments", "result", "payload", "value", "answer")
-_TIMES = ("deadline", "retry_at")
+_TIMES = ("deadline", "retry_at", "scheduled_for")
 _IF_SET = (
     *("attempt", "resume_id", "resume_ids", "conflicting_run_id", "reason", "code", "attributes"),
-    *("to", "asks", "skipped", "terminated", "untaken"),
+    *("to", "asks", "skipped", "terminated", "untaken", "queue", "limit"),
 )
 
 

@@ -65,12 +65,17 @@ def is_replaying() -> bool:
 def get_workflow_metadata() -> WorkflowInfo:
     if body := body_or_none():
         journal = body.journal
-        return WorkflowInfo(journal.run_id, journal.workflow, to_datetime(journal.started_at))
+        times: tuple[int | None, int | None] = journal.started_at, body.created.scheduled_for
+        return WorkflowInfo(journal.run_id, journal.workflow, *map(_moment, times))
     scope = step_scope.get()
     if scope is None:
         raise ContextError("get_workflow_metadata() works only in a workflow or a step.")
-    started_at = None if scope.run_started_at is None else to_datetime(scope.run_started_at)
-    return WorkflowInfo(scope.run_id, scope.workflow, started_at)
+    times = scope.run_started_at, scope.scheduled_for
+    return WorkflowInfo(scope.run_id, scope.workflow, *map(_moment, times))
+
+
+def _moment(micros: int | None) -> datetime | None:
+    return None if micros is None else to_datetime(micros)
 
 
 def get_step_metadata() -> StepInfo:

@@ -22,6 +22,7 @@ class WorkflowInfo:
     run_id: str
     workflow_name: str
     started_at: datetime | None
+    scheduled_for: datetime | None = None  # the tick that started it
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ class StepScope(Struct):
     started_at: int
     workflow: str
     run_started_at: int | None
-    worker_id: str | None = None  # None in a plain call, outside any run
+    author: str | None = None  # by which it may write. None in a plain call, outside any run
     trace: str | None = None
+    scheduled_for: int | None = None
     checkpoint: bytes | None = None
     outlet: Outlet | None = None
     # Of a step in a thread: entered while it is blocked in a call of tarry's.

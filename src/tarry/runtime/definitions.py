@@ -20,18 +20,20 @@ from typing import (
     Protocol,
     Self,
     TypeVar,
+    get_args,
     overload,
 )
 
 from tarry.codec import comparing
 from tarry.codec.signature import Signature
 from tarry.errors import UsageError
-from tarry.model import durations, ids, limits
-from tarry.model.commands import ENTROPY_BYTES, NewRun, StartKey
+from tarry.model import durations, ids, limits, lines
+from tarry.model.commands import ENTROPY_BYTES, NewRun, Reuse, StartKey
 from tarry.model.durations import Duration, Span
 from tarry.model.events import RunCreated
 from tarry.runtime.addresses import Address
 from tarry.runtime.current import StepInfo, StepScope, body_or_none, step_scope
+from tarry.runtime.limited import LimitSpec, Per, as_text
 from tarry.runtime.origins import Origin
 from tarry.runtime.retries import Backoff
 from tarry.runtime.specs import StepSpec, WorkflowSpec, is_method
@@ -40,6 +42,7 @@ P = ParamSpec("P")
 Q = ParamSpec("Q")
 T = TypeVar("T")
 AroundStep = Callable[[StepInfo], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
+_TERMS = {"concurrency", "rate"}
 Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
@@ -108,6 +111,9 @@ class StartOptions:
     timeout: Span | None = None
     attributes: dict[str, str] = field(default_factory=dict)
     detached: bool = False
+    priority: int | None = None
+    group: str | None = None
+    reuse: Reuse = "never"
 
 
 class Workflow(WorkflowSpec, Generic[P, T]):
@@ -127,6 +133,9 @@ class Workflow(WorkflowSpec, Generic[P, T]):
         timeout: Duration | None = None,
         attributes: Mapping[str, str] | None = None,
         detached: bool | None = None,
+        priority: int | None = None,
+        group: str | None = None,
+        reuse: Reuse | None = None,
     ) -> Self:
         """The same workflow, to be started with these options."""
         old, changed = self.options, copy.copy(self)
@@ -136,7 +145,12 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             old.timeout if timeout is None else durations.parse(timeout),
             old.attributes | limits.as_attributes(attributes),
             old.detached if detached is None else detached,
+            old.priority if priority is None else lines.check_priority(priority),
+            old.group if group is None else limits.check_name("group", as_text("group", group)),
+            old.reuse if reuse is None else reuse,
         )
+        if changed.options.reuse not in get_args(Reuse):
+            raise UsageError(f"reuse takes 'never', 'failed' or 'ended', not {reuse!r:.80}.")
         limits.check_attributes(changed.options.attributes)
         return changed
 
@@ -147,7 +161,10 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             given = self.signature.encode(args, kwargs)
             digests = comparing.digest(arguments), comparing.digest(given)
             is_same = partial(self._had_arguments, arguments)
-            key = StartKey(options.key, self.namespace, digests, is_same, self.names[1:])
+            aliases, reuse = self.names[1:], options.reuse
+            key = StartKey(options.key, self.namespace, digests, is_same, aliases, reuse)
+        elif options.reuse != "never":
+            raise UsageError(f"{self.name} is started with reuse=, and with no key= to use again.")
         return NewRun(
             ids.new_id(now),
             self.name,
@@ -158,13 +175,15 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             timeout=options.timeout,
             attributes=options.attributes,
             detached=options.detached,
+            priority=options.priority,
+            group=options.group,
         )
 
     def _had_arguments(self, arguments: bytes, first: RunCreated) -> bool:
         return self.signature.same_call(first.arguments, arguments, first.format)
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":
-        """The workflow with its arguments, for `post(start=...)`."""
+        """The workflow with its arguments, for `post(start=...)` or a schedule."""
         return BoundWorkflow(self, args, kwargs)
 
 
@@ -216,6 +235,9 @@ class Workflows:
         aliases: Iterable[str] = (),
         cron: str | None = None,
         timezone: str | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        per: Per | None = None,
     ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
     def workflow(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
         register = self._decorator(Workflow, self.workflows, options)
@@ -242,6 +264,9 @@ class Workflows:
         process: bool = False,
         concurrency: int | None = None,
         rate: str | None = None,
+        per: Per | None = None,
+        limit: LimitSpec | None = None,
+        queue: str = "default",
     ) -> _StepDecorator: ...
     def step(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
         register = self._decorator(Step, self.steps, options)
@@ -291,6 +316,10 @@ class Workflows:
         self, options: dict[str, Any], function: Any, signature: Signature, frame: FrameType
     ) -> dict[str, Any]:
         given = self._step_defaults | options
+        # A step has its own limit or a shared one, and its choice goes before a default.
+        for chosen, displaced in ({"limit"}, _TERMS), (_TERMS, {"limit"}):
+            if any(options.get(name) is not None for name in chosen):
+                given = {k: v for k, v in given.items() if k in options or k not in displaced}
         if given.get("process"):
             given["address"] = address = Address.of(function, frame)
             if address is None or is_method(function, signature, given["in_class_body"]):
@@ -312,7 +341,7 @@ def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
 
         async def sample() -> None: ...
 
-        tried: dict[str, Any] = {**defaults, "process": False}
+        tried: dict[str, Any] = {**defaults, "process": False, "per": None}
         StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **tried)
     return dict(defaults)
 

@@ -53,9 +53,17 @@ def cannot_begin(run_id: str, slip: Slip) -> ReplayDivergenceError:
 
 def _describe(event: events.AnyEvent) -> Words:
     match event:
-        case events.StepStarted(arguments=bytes(arguments)):
+        case (
+            events.StepStarted(arguments=bytes(arguments))
+            | events.StepQueued(arguments=bytes(arguments))
+        ):
             return Words(f"step {describe_call(event.name, arguments)}", f"step {event.name}(…)")
-        case events.StepStarted() | events.StepCompleted() | events.StepFailed():
+        case (
+            events.StepQueued()
+            | events.StepStarted()
+            | events.StepCompleted()
+            | events.StepFailed()
+        ):
             text = f"{event.type} for step {event.name}"
         case events.WaitCreated():
             text = "a timer"

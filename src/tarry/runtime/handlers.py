@@ -26,6 +26,8 @@ _HANDLERS: dict[type, tuple[str | None, Callable[[Any, Any], object]]] = {
     events.RunCancelled: (None, Body.on_ended),
     events.RunContinued: (None, Body.on_ended),
     events.FormatChanged: ("journal", Journal.on_format),
+    events.StepQueued: ("steps", StepCalls.on_queued),
+    events.StepUnqueued: ("steps", StepCalls.on_unqueued),
     events.StepStarted: ("steps", StepCalls.on_started),
     events.StepRetrying: ("steps", StepCalls.on_retrying),
     events.StepCompleted: ("steps", StepCalls.on_completed),

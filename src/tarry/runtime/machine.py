@@ -36,11 +36,13 @@ class Output(Struct, gc=False):
 
     created: events.RunCreated
     open_steps: Mapping[int, StepCall]
+    bound_steps: Mapping[int, StepCall]  # those that are queued, and need this body
     asked_about: Container[str]  # ids of hooks whose conflict the body expects
     started_at: int = 0
     applied: int = 0  # events, the `facts` included
     is_finished: bool = False
     is_frozen: bool = False  # a cancel waits for the running steps, and no other may start
+    saw_cancel: bool = False
     slip: Slip | None = None  # what it finished with
     # The rest is filled in after `News` only, as nothing is written until a log is fully checked.
     messages_taken: int = 0
@@ -48,6 +50,7 @@ class Output(Struct, gc=False):
     facts: Sequence[AnyEvent] = ()
     commands: Sequence[Command] = ()
     timers: Sequence[events.WaitCreated] = ()
+    fixed_timers: Collection[int] = ()  # the operations of those that are set for a moment
     given_up: Sequence[AnyEvent] = ()  # for the log, if there is to be a flush anyway
     closing: Closing | None = None
     changed_steps: Sequence[StepCall] = ()  # that need an attempt, or that the body gave up
@@ -93,14 +96,17 @@ class Machine:
         """
         body = self._body
         journal = body.journal
-        output = Output(body.created, body.steps.open, body.hooks.tally.asked_about)
+        output = Output(
+            body.created, body.steps.open, body.steps.bound, body.hooks.tally.asked_about
+        )
         if isinstance(given, News):
             self._take_in(given, output)
         else:
             for event in given:
                 handlers.apply(body, event, False)
         output.started_at, output.applied = journal.started_at, journal.position
-        if journal.finished or journal.frozen:
+        if journal.finished or journal.cancel is not None:
+            output.saw_cancel = journal.cancel is not None
             output.is_finished, output.is_frozen = journal.finished, journal.frozen
             output.slip = body.slip
         return output
@@ -135,10 +141,11 @@ class Machine:
             output.closing = self._closing()
         else:
             if body.timers.unwritten:
-                output.timers = body.timers.take_unwritten(news.clock())
+                output.timers, output.fixed_timers = body.timers.take_unwritten(news.clock())
             if journal.given_up:
-                now = news.clock()
-                output.given_up = [replace(each, time=now) for each in journal.given_up.values()]
+                now, given_up = news.clock(), journal.given_up.values()
+                known = (each for each in given_up if not body.steps.may_have_begun(each.op))
+                output.given_up = [replace(each, time=now) for each in known]
         if body.steps.changed:
             output.changed_steps = body.steps.take_changed()
         if body.hooks.conflicts:

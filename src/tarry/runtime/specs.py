@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, Protocol
 from tarry.codec.signature import Args, Signature, layers
 from tarry.codec.wrapped import Spelling, Wrapped
 from tarry.errors import TarryError, UsageError
-from tarry.model import durations
+from tarry.model import cron as crons
+from tarry.model import durations, lines
 from tarry.model.durations import Duration
 from tarry.runtime.addresses import Address
-from tarry.runtime.cron import Schedule
+from tarry.runtime.limited import LimitSpec, Per, limited, manner_of
 from tarry.runtime.lint import determinism
 from tarry.runtime.retries import Backoff, RetryPolicy
 
@@ -32,6 +33,7 @@ class CallForm(Protocol):
 class _OnObject(NamedTuple):
     """A method's call. The object is the body's own, and is not stored."""
 
+    name: str
     receiver: Any
     rest: CallForm
 
@@ -60,6 +62,15 @@ class _InFormat1(NamedTuple):
 
 def needs_its_body(form: CallForm) -> bool:
     return isinstance(form.today if isinstance(form, _InFormat1) else form, _OnObject)
+
+
+def arguments_by_name(form: CallForm, data: bytes) -> dict[str, Any]:
+    today = form.today if isinstance(form, _InFormat1) else form
+    if isinstance(today, _OnObject):
+        return {today.name: today.receiver} | arguments_by_name(today.rest, data)
+    signature = today.signature if isinstance(today, Spelling) else today
+    assert isinstance(signature, Signature)
+    return signature.decode_named(data)
 
 
 def spelling_of(form: CallForm) -> tuple[int, int] | None:
@@ -122,13 +133,17 @@ class StepSpec:
         process: bool = False,
         concurrency: int | None = None,
         rate: str | None = None,
+        per: Per | None = None,
+        limit: LimitSpec | None = None,
+        queue: str = lines.DEFAULT_QUEUE,
     ) -> None:
         self.is_async = is_async(function)
         _pass_for(self, function, name, is_async=self.is_async)
         self.function = function
         self.name = name
         self.names = (name, *aliases)  # any of which a log may have
-        self.full_name = _qualify(namespace, name)
+        self.full_names = tuple(_qualify(namespace, each) for each in self.names)
+        self.full_name = self.full_names[0]
         self.signature = signature
         self.is_in_class = is_method(function, signature, in_class_body)
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
@@ -150,11 +165,18 @@ class StepSpec:
         self.cancellable = process if cancellable is None else cancellable
         # Whether an attempt is only a call on the worker's loop.
         self.is_bare = self.is_async and not (around or timeout or heartbeat_timeout or process)
-        self.concurrency = concurrency
-        self.rate = None if rate is None else durations.parse_rate(rate)
-        self.is_limited = concurrency is not None or rate is not None
-        if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
-            raise UsageError(f"concurrency must be a whole number from 1, not {concurrency!r}.")
+        # By its oldest name, so that workers from before a rename share the limit.
+        self.limit_name = f"step/{self.full_names[-1]}"
+        self.limit = limited(self.limit_name, signature, (concurrency, rate), per, limit)
+        self.queue = lines.check_queue(queue)
+        self.is_always_queued = self.limit is not None or queue != lines.DEFAULT_QUEUE
+        own_thread = lines.Slot.LOOP if self.is_async else lines.Slot.THREAD
+        self.slot = lines.Slot.PROCESS if process else own_thread
+        if queue != lines.DEFAULT_QUEUE and self.is_in_class:
+            raise UsageError(
+                f"The step {name} cannot have queue=, as a method needs its object, which stays "
+                "with the workflow's body. Make it a function."
+            )
         if process and (address is None or self.is_in_class):
             raise UsageError(
                 f"The step {name} cannot have process=True, as a child process must import it. "
@@ -164,6 +186,9 @@ class StepSpec:
             IN_PROCESSES[self.address.file, self.address.function, self.full_name] = self
         if inspect.isasyncgenfunction(function) or inspect.isgeneratorfunction(function):
             raise UsageError(f"The step {name} is a generator. To stream, use get_writable().")
+
+    def manner_in(self, workflow: str) -> str:
+        return manner_of(workflow, self.limit_name, self.queue, self.limit)
 
     @property
     def max_retries(self) -> int | None:
@@ -178,7 +203,7 @@ class StepSpec:
         if not (self.is_in_class and args and self._is_receiver(args[0])):
             return self._encode_by(signature, args, kwargs)
         form, arguments = self._encode_by(signature.without_first, args[1:], kwargs)
-        return _OnObject(args[0], form), arguments
+        return _OnObject(next(iter(signature.parameters)), args[0], form), arguments
 
     def _is_receiver(self, first: Any) -> bool:
         if self._takes_self or self.owner is None:  # @classmethod does not tell it its owner
@@ -241,6 +266,9 @@ class WorkflowSpec:
         aliases: Sequence[str] = (),
         cron: str | None = None,
         timezone: str | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        per: Per | None = None,
     ) -> None:
         if not inspect.iscoroutinefunction(function):
             raise UsageError(f"The workflow {name} must be an async def.")
@@ -250,12 +278,17 @@ class WorkflowSpec:
         self.names = tuple(_qualify(namespace, each) for each in (name, *aliases))
         self.namespace = namespace or ""
         self.signature = signature
-        self.schedule = None if cron is None else Schedule(cron, timezone or "UTC")
+        self.timing = None if cron is None else crons.by_cron(cron, timezone)
+        self.limit_name = f"workflow/{self.names[-1]}"
+        self.limit = limited(self.limit_name, signature, (concurrency, rate), per)
         self._is_clean = False
         if cron is None and timezone is not None:
             raise UsageError(f"The workflow {name} has a timezone but no cron line.")
         if cron is not None and (needed := signature.required()):
             raise UsageError(f"The scheduled workflow {name} needs a default for {needed[0]!r}.")
+
+    def manner_in(self, workflow: str) -> str:
+        return manner_of(workflow, "", "", self.limit)
 
     def find_nondeterminism(self) -> str | None:
         """A finding is not remembered: a later notebook cell may mend the helper at fault."""

@@ -8,49 +8,54 @@ from tarry.codec import failures
 from tarry.codec.signature import describe_call
 from tarry.errors import FatalError, TarryError
 from tarry.model import events
-from tarry.model.deaths import NO_CUT_OFFS
+from tarry.model.deaths import NO_CUT_OFFS, CutOffs
 from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
 from tarry.runtime.specs import CallForm, StepSpec
 
 
-class StepCall:
-    """One call of a step, as far as the log has come. Outside this module it is only read."""
+class Call:
+    """One call of a step, as far as the log has come."""
 
     __slots__ = (
-        *("abandoned", "arguments", "attempt", "forgiven", "future", "log", "op", "retry_at"),
-        *("running", "site", "started_at", "starts", "step", "this_start_at", "form"),
-        *("cut_offs", "tried_since"),
+        *("arguments", "attempt", "cut_offs", "forgiven", "form", "log", "op", "running"),
+        *("started_at", "starts", "step", "tried_since"),
     )
 
-    def __init__(
-        self,
-        op: int,
-        log: int,
-        step: StepSpec,
-        form: CallForm,
-        arguments: bytes,
-        future: Future,
-        site: str,
-    ) -> None:
+    def __init__(self, op: int, log: int, step: StepSpec, form: CallForm, arguments: bytes) -> None:
         self.form = form
         self.op = op
         self.log = log
         self.step = step
         self.arguments = arguments
-        self.future = future
-        self.site = site
         self.attempt = 0  # attempts used, the running one included
         self.forgiven = 0  # of those, the ones from before a retry(), and those cut off
         self.cut_offs = NO_CUT_OFFS
         self.starts = 0  # also counts those that a clean shutdown gave back
         self.started_at = 0  # of the first attempt
         self.tried_since = 0  # the same, or since a retry()
-        self.this_start_at = 0
-        self.retry_at = 0
         self.running = False  # by the log: started, with no outcome yet
-        self.abandoned = False  # it gets no further attempt
+
+    def start(self, attempt: int, at: int) -> None:
+        self.running, self.attempt = True, attempt
+        self.starts += 1
+        self.started_at, self.tried_since = self.started_at or at, self.tried_since or at
+
+
+class StepCall(Call):
+    """One that a body waits for. Outside this module it is only read."""
+
+    # Few calls have another value for these.
+    abandoned = False  # it gets no further attempt
+    retry_at = this_start_at = 0
+    is_queued = False  # it waits in the store, or runs from there
+    was_queued = False
+    needs_body = False  # so only the worker that has the run may take it from there
+    lost: CutOffs | None = None  # it ran from there, on a worker that died
+
+    future: Future
+    site: str
 
     @property
     def does(self) -> Words:
@@ -59,22 +64,29 @@ class StepCall:
 
 
 class StepCalls:
-    __slots__ = ("_given_up", "_journal", "changed", "open", "running")
+    __slots__ = ("_given_up", "_journal", "bound", "changed", "open", "queued", "running")
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self.open: dict[int, StepCall] = {}  # with no result or failure yet
-        self.running = 0
+        self.running = self.queued = 0
+        self.bound: dict[int, StepCall] = {}  # queued, and in need of the body
         self._given_up: Sequence[StepCall] = ()  # running, when the cancel came
         self.changed: dict[int, StepCall] = {}
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.changed)
+        """Whether a step will bring the body back, other than by way of the inbox."""
+        return bool(self.running or self.changed) and not self.queued
 
     @property
     def hold_up_a_cancel(self) -> bool:
         return self.running > sum(call.running for call in self._given_up)
+
+    def may_have_begun(self, op: int) -> bool:
+        """If so, the log must have that before it has the step given up."""
+        call = self.open.get(op)
+        return call is not None and call.is_queued and not call.running
 
     def take_changed(self) -> list[StepCall]:
         """The calls that have come to need an attempt, or have been given up."""
@@ -85,6 +97,7 @@ class StepCalls:
     def clear(self) -> None:
         self.open.clear()
         self.changed.clear()
+        self.bound.clear()
 
     # From the body.
 
@@ -109,8 +122,8 @@ class StepCalls:
     async def _wait_for(self, step: StepSpec, form: CallForm, arguments: bytes, site: str) -> Any:
         journal = self._journal
         op = journal.next_op()
-        future = journal.loop.new_future()
-        call = StepCall(op, journal.log_number, step, form, arguments, future, site)
+        call = StepCall(op, journal.log_number, step, form, arguments)
+        call.future, call.site = journal.loop.new_future(), site
         journal.open(op, call)
         self.open[op] = self.changed[op] = call
         try:
@@ -127,7 +140,7 @@ class StepCalls:
 
     # From the log.
 
-    def on_started(self, event: events.StepStarted) -> None:
+    def _named_by(self, event: events.StepQueued | events.StepStarted) -> StepCall:
         call = self._journal.expect(event.op, StepCall)
         recorded = event.arguments
         if event.name not in call.step.names or not (
@@ -136,14 +149,33 @@ class StepCalls:
             or call.form.same_call(recorded, call.arguments)
         ):
             raise Mismatch(call.does, call.site)
-        self.running += not call.running
-        call.running = True
-        call.attempt = event.attempt
-        call.starts += 1
-        call.started_at, call.this_start_at = call.started_at or event.time, event.time
-        call.tried_since = call.tried_since or event.time
         if not call.abandoned:
             self.changed.pop(call.op, None)
+        return call
+
+    def on_queued(self, event: events.StepQueued) -> None:
+        call = self._named_by(event)
+        self.queued += not call.is_queued
+        call.is_queued = call.was_queued = True
+        if event.needs_body:
+            self.bound[call.op] = call
+
+    def on_unqueued(self, event: events.StepUnqueued) -> None:
+        if (call := self.open.get(event.op)) is not None:
+            self._leave_queue(call)
+            call.needs_body, call.lost = call.needs_body or event.needs_body, event.cut_offs
+            self._needs_another_look(call)
+
+    def _leave_queue(self, call: StepCall) -> None:
+        self.queued -= call.is_queued
+        call.is_queued = False
+        self.bound.pop(call.op, None)
+
+    def on_started(self, event: events.StepStarted) -> None:
+        call = self._named_by(event)
+        self.running += not call.running
+        call.start(event.attempt, event.time)
+        call.this_start_at = event.time
 
     def on_retrying(self, event: events.StepRetrying) -> None:
         call = self._journal.expect(event.op, StepCall)
@@ -154,6 +186,9 @@ class StepCalls:
         else:
             call.forgiven += event.cut_offs is not None
             call.cut_offs = event.cut_offs or NO_CUT_OFFS
+        self._needs_another_look(call)
+
+    def _needs_another_look(self, call: StepCall) -> None:
         self.changed[call.op] = call
         if call.op not in self._journal.given_up:
             self._forget_if_over(call)
@@ -164,7 +199,7 @@ class StepCalls:
             self._forget_if_over(call)
 
     def _forget_if_over(self, call: StepCall) -> None:
-        if call.abandoned and not call.running:
+        if call.abandoned and not (call.running or call.is_queued):
             self._settle(call.op)
 
     def on_completed(self, event: events.StepCompleted) -> None:
@@ -221,3 +256,6 @@ class StepCalls:
     def _stop_running(self, call: StepCall) -> None:
         self.running -= call.running
         call.running = False
+        if call.was_queued:
+            self._leave_queue(call)
+            call.lost = None

@@ -53,10 +53,14 @@ class Timers:
             heapq.heappop(deadlines)
         return deadlines[0] if deadlines else None
 
-    def take_unwritten(self, now: int) -> list[events.WaitCreated]:
-        """A timer counts from when it is recorded, so catching up cannot make it expire at once."""
+    def take_unwritten(self, now: int) -> tuple[list[events.WaitCreated], list[int]]:
+        """A timer counts from when it is recorded, so catching up cannot make it expire at once.
+
+        With them come the operations of those that are set for a moment instead.
+        """
         timers, self.unwritten = self.unwritten.values(), {}
-        return [events.WaitCreated(0, now, each.op, each.span.deadline(now)) for each in timers]
+        created = [events.WaitCreated(0, now, each.op, each.span.deadline(now)) for each in timers]
+        return created, [each.op for each in timers if each.span.is_moment]
 
     def clear(self) -> None:
         self.unwritten.clear()

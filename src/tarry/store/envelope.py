@@ -32,10 +32,8 @@ _SMALLEST_PIECE = 32  # longer than a stand-in; see tx/bulk.py
 _FEW_MEMBERS, _WORTH_A_LOOK = 128, 1024  # bytes for each further member
 _SAMPLE_BYTES = 2**14
 _VALUE_FIELDS: dict[type, tuple[str, ...]] = {
-    **dict.fromkeys(
-        (events.RunCreated, events.RunContinued, events.StepStarted, events.CallMade),
-        ("arguments",),
-    ),
+    **dict.fromkeys((events.RunCreated, events.RunContinued, events.CallMade), ("arguments",)),
+    **dict.fromkeys((events.StepQueued, events.StepStarted), ("arguments",)),
     **dict.fromkeys((events.RunCompleted, events.StepCompleted), ("result",)),
     events.HookReceived: ("payload", "taken"),
     events.HookReplied: ("value",),

@@ -10,7 +10,7 @@ from tarry.model import bounds
 from tarry.model.events import AnyEvent, Ending, RunFailed, decode_events
 from tarry.model.failure import Failure
 from tarry.store import envelope
-from tarry.store.rows import PieceRow, RunRow, TokenRow, WorkerRow
+from tarry.store.rows import PieceRow, RunRow, TermsRow, TokenRow, WorkerRow
 from tarry.store.store import Store
 
 _LONGEST_ROW = 256  # events, in any store: a page always reaches the end of its first row
@@ -26,7 +26,7 @@ async def ending(store: Store, run_id: str) -> Ending | None:
     for (events,) in await store.read("run_ending", run_id=run_id):
         if events is None:
             return None
-        return cast(Ending, (await _opened(store, run_id, decode_events(events)[-1:]))[0])
+        return cast(Ending, (await opened(store, run_id, decode_events(events)[-1:]))[0])
     raise RunNotFoundError(run_id)
 
 
@@ -55,6 +55,16 @@ async def workers(store: Store) -> list[WorkerRow]:
     return [WorkerRow(*values) for values in await store.read("workers")]
 
 
+async def terms(store: Store) -> AsyncIterator[TermsRow]:
+    after = ""
+    while rows := await store.read("terms", after=after, limit=bounds.LISTING_PAGE_ROWS):
+        for values in rows:
+            yield TermsRow(*values)
+        if len(rows) < bounds.LISTING_PAGE_ROWS:
+            return
+        after = rows[-1][0]
+
+
 async def digests_stored(store: Store, run_id: str, digests: list[str]) -> set[str]:
     rows = await store.read("digests_stored", run_id=run_id, digests=json.dumps(digests))
     return {digest for (digest,) in rows}
@@ -76,7 +86,7 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     try:
         events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
         if any(envelope.OPENING in data for (data,) in rows):
-            return await _opened(store, run.id, events)
+            return await opened(store, run.id, events)
     except envelope.DAMAGE as error:
         raise SerializationError(
             f"The log of run {run.id} cannot be read from event {first} on: {error}"
@@ -84,7 +94,7 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     return events
 
 
-async def _opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:
+async def opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyEvent]:
     """The events with their large values whole, up to the one that fills a page."""
     sealed: dict[int, list[str]] = {}
     room = bounds.LOG_PAGE_BYTES

@@ -1,17 +1,21 @@
 """The store's tables, one class for each. A row's fields are its columns, with the key first."""
 
+import enum
 import json
 from typing import Any, ClassVar
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, convert, msgpack
 
 from tarry.errors import ErrorCode
 from tarry.model.choices import Choices, Pin
-from tarry.model.commands import HookInfo
+from tarry.model.commands import HookInfo, RunTemplate
+from tarry.model.cron import Timing
 from tarry.model.deaths import NO_DEATHS, Deaths
-from tarry.model.durations import Span
 from tarry.model.events import CancelRequested, RunStatus
 from tarry.model.holds import Build, Pause, Stall, between
+from tarry.model.lines import Standing
+from tarry.model.permits import Change, Terms, Usage
+from tarry.model.queued import QueuedCall
 
 Values = tuple[Any, ...]  # a row, as a database gives and takes it
 UNLOCKED = 9
@@ -33,6 +37,13 @@ class Row(Struct, gc=False):
         return values[0] if cls.key_width == 1 else values[: cls.key_width]
 
 
+class Duties(Struct, omit_defaults=True):
+    """What a worker's code has, besides the workflows that it runs."""
+
+    crons: list[str] = []  # those of them that are scheduled
+    queues: dict[str, list[str]] = {}  # the steps that it takes from each but the default
+
+
 class WorkerRow(Row):
     table, lock_rank = "workers", 0
 
@@ -43,8 +54,8 @@ class WorkerRow(Row):
     lease_until: int
     release: str
     protocol: int
-    workflows: str  # a JSON list, as is `limits`
-    limits: str
+    workflows: str  # a JSON list
+    packed_duties: str
     draining: int = 0
     build: str = ""
     arrival: int = 0  # counts workers as they join; one that was away, or has changed, joins anew
@@ -54,6 +65,9 @@ class WorkerRow(Row):
     def workflow_names(self) -> list[str]:
         return json.loads(self.workflows)  # type: ignore[no-any-return]
 
+    def duties(self) -> Duties:
+        return convert(json.loads(self.packed_duties) or {}, Duties)
+
 
 class CounterRow(Row):
     table, lock_rank = "counters", 1
@@ -62,18 +76,81 @@ class CounterRow(Row):
     value: int = 0
 
 
+class Plan(Struct, omit_defaults=True):
+    """What a schedule starts, and when."""
+
+    timing: Timing
+    run: RunTemplate
+    skips_overlap: bool = False
+
+
 class ScheduleRow(Row):
+    """One with no plan is from format 1, and only says when a cron line last ticked."""
+
     table, lock_rank = "schedules", 1
 
     name: str
-    last_tick: int
+    seen_upto: int  # the latest time by which all its ticks were dealt with
+    workflow: str = ""
+    next_at: int | None = None  # None while it is paused
+    checked_at: int | None = None  # when that was worked out, by a clock that may have been wrong
+    declared_by: int | None = None  # if it is in the code: the arrival of the worker that said so
+    last_run_id: str | None = None
+    last_ticks_run_id: str | None = None  # the same, but for triggers
+    pruned_upto: int = 0  # the last tick that may have had a run of which nothing is left
+    packed_plan: bytes | None = None
+
+    def plan(self) -> Plan:
+        return _read_plan(self.packed_plan or b"")
+
+
+_read_plan = msgpack.Decoder(Plan).decode
+
+
+class Declared(Struct, omit_defaults=True):
+    """A limit, as the code has it and as it has been changed since."""
+
+    terms: Terms
+    workflows: list[str] = []  # of the set that has the step or the workflow
+    declared_by: int = 0  # a worker's arrival
+    change: Change | None = None
+
+    @property
+    def in_force(self) -> Terms:
+        return self.terms if self.change is None else self.change.of(self.terms)
+
+
+class TermsRow(Row):
+    table, lock_rank = "terms", 1
+
+    name: str
+    packed: bytes
+
+    def declared(self) -> Declared:
+        return _read_declared(self.packed)
+
+
+_read_declared = msgpack.Decoder(Declared).decode
 
 
 class LimitRow(Row):
+    """One value's use of a limit. It is there only while it has something to remember."""
+
     table, lock_rank = "limits", 2
 
-    step: str
-    usage: bytes
+    line: str
+    packed_usage: bytes
+    name: str
+    per: str | None
+    workflow: str = ""  # if runs wait here, as only its workers may admit them
+    ready_at: int | None = None  # when a worker should look at it
+    checked_at: int | None = None
+
+    def usage(self) -> Usage:
+        return _read_usage(self.packed_usage)
+
+
+_read_usage = msgpack.Decoder(Usage).decode
 
 
 class StartKeyRow(Row):
@@ -83,14 +160,6 @@ class StartKeyRow(Row):
     namespace: str
     run_id: str
     digest: bytes
-
-
-class RunTemplate(Struct, array_like=True):
-    workflow: str
-    arguments: bytes
-    delay: Span | None
-    timeout: Span | None
-    attributes: dict[str, str]
 
 
 class TokenExtras(Struct, omit_defaults=True):
@@ -182,6 +251,14 @@ class Extras(Struct, omit_defaults=True):
     hangs: int = 0
     deaths: Deaths = NO_DEATHS
     shares_resume_ids: bool = False  # one id was posted to two of its tokens; run_resumes has one
+    standing: Standing | None = None  # if it is not that of a root run with no options
+    queued_steps: int | None = None  # None if it has never had one
+    is_frozen: bool = False  # a cancel has yet to reach its body, so no queued step may begin
+    # Of its workflow's limit.
+    is_in_line: bool = False
+    place_of: str | None = None  # the run whose place it has: itself, or an ancestor
+    places: dict[str, str] = {}  # the same by each limit's line, also those of its ancestors
+    revived_at: tuple[int, int] | None = None  # the log and length with which it left its end
 
     def choices(self) -> Choices:
         return Choices.stored(self.patches, self.pins)
@@ -221,6 +298,7 @@ class RunRow(Row, _HasExtras):
     python: str | None = None
     offered_upto: int | None = None  # while it lies stalled: the last arrival that need not try it
     deadline: int | None = None  # its next timer or time limit, as of its last flush
+    place: str | None = None  # among the due runs, if it has a standing and is not due by a timer
 
     @property
     def has_begun(self) -> bool:
@@ -237,10 +315,47 @@ class RunRow(Row, _HasExtras):
     def extras(self) -> Extras:
         return Extras() if self.packed_extras is None else _read_extras(self.packed_extras)
 
+    def standing(self) -> Standing:
+        return self.extras().standing or Standing.of_root(self.id, self.workflow, self.created_at)
+
     def forget_stall(self) -> None:
         extras, self.offered_upto = self.extras(), None
         if extras.stall is not None or extras.refused_by:
             self.set_extras(stall=None, refused_by=[])
+
+
+class Called(enum.IntEnum):
+    """What the worker that runs a queued step is told."""
+
+    ON = 0
+    TO_STOP = 1  # the body has cancelled it
+    OFF = 2  # its log has ended, so its outcome is of no use
+
+
+class WorkRow(Row):
+    """A step or a run that waits for a limit or a slot, or that now has them."""
+
+    table, key_width, lock_rank = "work", 2, 6
+
+    run_id: str
+    name: str  # empty for the run itself
+    route: str
+    place: str
+    since: int  # it has waited, or run
+    manner: str  # a digest of its workflow, and of the queue and limit that the code then gave it
+    limit_name: str | None = None
+    limit_line: str | None = None
+    line: str | None = None  # its limit's, then its route, and none once it has begun
+    worker: str | None = None  # that runs the step
+    called: int = 0
+    sharers: int = 0  # the runs that have this run's place
+    packed_call: bytes | None = None
+
+    def call(self) -> QueuedCall:
+        return _read_call(self.packed_call or b"")
+
+
+_read_call = msgpack.Decoder(QueuedCall).decode
 
 
 class LogRow(Row):

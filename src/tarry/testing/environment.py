@@ -56,6 +56,7 @@ class Environment(Worker, _StandIn):
 
     def __init__(self, workflows: Workflows | list[Workflows], *, start: datetime | None = None):
         super().__init__(workflows, max_resident=0, grace=0, stall_limit=0, build="test")
+        self._queues = None  # all of them
         if start is not None and not isinstance(start, datetime):
             raise UsageError(f"start= takes an aware datetime, not {start!r:.80}.")
         begins = int(time.time()) * SECOND if start is None else durations.parse(start).micros
@@ -144,6 +145,7 @@ class Environment(Worker, _StandIn):
         assert supervisor is not None
         return (
             not self.store.is_idle
+            or supervisor.is_looking_for_work
             or len(supervisor.runner.attempts) > len(set(self._awaited_by_steps.values()))
             or any(actor.phase not in _WAITING for actor in supervisor.residents.by_id.values())
         )

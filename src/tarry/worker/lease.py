@@ -4,10 +4,11 @@ import json
 import math
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
 
 import anyio
+from msgspec import to_builtins
 
 from tarry import logs
 from tarry.model.clock import SECOND
@@ -16,6 +17,7 @@ from tarry.store.rows import WorkerRow
 from tarry.store.rules.leases import Renew, Renewed
 from tarry.store.store import Store, call_apart
 from tarry.store.waking.notices import StoreInDoubt
+from tarry.worker.catalog import Catalog
 from tarry.worker.trouble import StoreTrouble
 
 _RENEWALS_IN_A_LEASE = 4
@@ -37,11 +39,11 @@ class Lease:
         store: Store,
         seconds: float,
         build: str,
-        workflows: Iterable[str],
+        catalog: Catalog,
         trouble: StoreTrouble,
     ) -> None:
         self._store = store
-        self._workflows = workflows
+        self._catalog = catalog
         self._trouble = trouble
         self.build = build
         self.arrival = 0  # its place among all the workers that have joined
@@ -113,8 +115,8 @@ class Lease:
             lease_until=0,
             release=release(),
             protocol=PROTOCOL_VERSION,
-            workflows=json.dumps([*self._workflows]),
-            limits="[]",
+            workflows=json.dumps([*self._catalog.workflows]),
+            packed_duties=json.dumps(to_builtins(self._catalog.duties())),
             draining=int(self.is_draining),
             build=self.build,
             lease=round(self.seconds * SECOND),

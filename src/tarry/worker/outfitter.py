@@ -25,10 +25,12 @@ class Outfitter:
         store.switchboard.listen(StoreInDoubt, EVERYONE, lambda _: self._saved_shapes.clear())
 
     def place(self, start: Start, on_their_way: int = 0) -> None:
-        """Has a new run come straight to this worker, if it has room and it is its turn."""
-        name, has_room = start.run.workflow, self._residents.room > on_their_way
-        if name in self._workflows and has_room and self._peers.is_our_turn(name):
-            start.owner = self._store.id
+        start.owner = self.owner_for(start.run.workflow, on_their_way)
+
+    def owner_for(self, workflow: str, on_their_way: int) -> str | None:
+        """A new run comes straight to this worker, if it has room and it is its turn."""
+        is_able = workflow in self._workflows and self._residents.room > on_their_way
+        return self._store.id if is_able and self._peers.is_our_turn(workflow) else None
 
     def outfit(self, flush: Flush, trace: str | None) -> None:
         telemetry, run_id = self._store.telemetry, flush.fence.run_id

@@ -6,7 +6,7 @@ import anyio
 
 
 class Progress:
-    """It is made whenever an attempt ends, or a run rests or leaves."""
+    """It is made whenever an attempt ends, a run rests or leaves, or a queue is empty."""
 
     def __init__(self) -> None:
         self._callbacks: dict[Callable[[], None], None] = {}

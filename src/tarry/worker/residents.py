@@ -34,7 +34,7 @@ class Residents:
         self._most_idle = settings.max_resident
         self._most_busy = 2 * settings.max_steps + 8
         self._idle: OrderedDict[Resident, None] = OrderedDict()
-        # Those that wait only for a permit crowd out neither idle runs nor busy ones.
+        # Those whose bodies a queued step needs crowd out neither idle runs nor busy ones.
         self._queued: OrderedDict[Resident, None] = OrderedDict()
 
     @property
@@ -86,12 +86,11 @@ class Residents:
         self._idle.pop(actor, None)
         self._queued.pop(actor, None)
 
-    def resting(self, actor: Resident, *, waits_for_permit: bool) -> None:
-        resting = self._queued if waits_for_permit else self._idle
+    def resting(self, actor: Resident, *, is_needed: bool) -> None:
+        resting = self._queued if is_needed else self._idle
         resting[actor] = None
-        if len(resting) > (bounds.QUEUED_RUNS if waits_for_permit else self._most_idle):
-            # Of those that wait for a permit, the newest is furthest from getting one.
-            resting.popitem(last=waits_for_permit)[0].evict()
+        if len(resting) > (bounds.QUEUED_RUNS if is_needed else self._most_idle):
+            resting.popitem(last=False)[0].evict()
         self._progress.made()
 
     def left(self, actor: Resident) -> None:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,26 +15,35 @@ from tarry.actors.token import TokenActors
 from tarry.errors import StoreError
 from tarry.model.clock import SECOND
 from tarry.model.holds import Build
-from tarry.runtime.definitions import Workflow
+from tarry.runtime.definitions import Workflows
 from tarry.store.backend import PATIENCE_SECONDS
 from tarry.store.rules.leases import Reap
 from tarry.store.waking.notices import RunAlert
+from tarry.worker.catalog import Catalog
+from tarry.worker.jobs.admission import Admission
 from tarry.worker.jobs.backlog import measure_backlog
+from tarry.worker.jobs.declarations import Declarations
+from tarry.worker.jobs.dispatcher import Dispatcher
 from tarry.worker.jobs.intake import Intake
 from tarry.worker.jobs.membership import Membership
+from tarry.worker.jobs.requeueing import Requeueing
 from tarry.worker.jobs.revival import Revival
 from tarry.worker.jobs.scheduler import Scheduler
 from tarry.worker.jobs.sweep import Sweep
+from tarry.worker.jobs.wakeup import Wakeup
 from tarry.worker.lease import Lease
 from tarry.worker.outfitter import Outfitter
 from tarry.worker.peers import Peers
 from tarry.worker.progress import Progress
 from tarry.worker.residents import Residents
 from tarry.worker.settings import Settings
+from tarry.worker.steps.congestion import Congestion
 from tarry.worker.steps.gates import Gates
+from tarry.worker.steps.outgoing import Router
 from tarry.worker.steps.processes import cores
 from tarry.worker.steps.run_steps import RunSteps
 from tarry.worker.steps.runner import Runner
+from tarry.worker.steps.taken import TakenSteps
 from tarry.worker.trouble import StoreTrouble
 from tarry.worker.watchdog import Watchdog
 
@@ -49,18 +57,20 @@ class Supervisor:
     No part refers back to it. Only the `Worker` that made it calls it.
     """
 
-    def __init__(
-        self, tokens: TokenActors, workflows: dict[str, Workflow[..., Any]], settings: Settings
-    ) -> None:
+    def __init__(self, tokens: TokenActors, catalog: Catalog, settings: Settings) -> None:
         self._store = store = tokens.store
         self._grace = settings.grace
         self._trouble, self._progress, peers = StoreTrouble(store), Progress(), Peers(store)
         self._watchdog = Watchdog(store, settings.lease)
+        self._catalog, workflows = catalog, catalog.workflows
         self.workflows = workflows
-        self.lease = Lease(store, settings.lease, settings.build, workflows, self._trouble)
-        self.gates = Gates(store, settings.max_steps, settings.max_threads, cores())
+        self.lease = Lease(store, settings.lease, settings.build, catalog, self._trouble)
+        self.gates = Gates(settings.max_steps, settings.max_threads, cores())
         self.runner = Runner(store, self.lease, self._progress, self.gates)
-        make_steps = partial(RunSteps, self.runner, self.gates)
+        dispatching = Wakeup(store.clock)
+        congestion = Congestion(self.runner.attempts, dispatching.now)
+        router = Router(catalog, store.id, settings.build)
+        make_steps = partial(RunSteps, self.runner, self.gates, congestion, router)
         stall_limit = round(settings.stall_limit * SECOND)
         terms = Terms(Build(settings.build), stall_limit, peers.read_all, asyncio.Lock())
 
@@ -74,7 +84,29 @@ class Supervisor:
         self._intake = Intake(store, workflows, self.residents, peers, self._progress)
         self._sweep = Sweep(store, self.residents, self.runner)
         self._revival = Revival(store, workflows, self.residents, self.lease, self._progress)
-        self._scheduled: set[str] = set()
+        self._requeueing = Requeueing(store, catalog, self.lease, peers)
+        self._admission = Admission(
+            store, workflows, self.residents, self._progress, self._requeueing.is_outdated
+        )
+        self._taken = TakenSteps(
+            self.runner,
+            catalog,
+            self.residents,
+            self._trouble,
+            self._progress.made,
+            self._admission.once_admitted,
+        )
+        self._dispatcher = Dispatcher(
+            self.runner, self.gates, catalog, self._taken, dispatching, self._progress
+        )
+        self._declarations = Declarations(
+            store, catalog, self.lease, peers, self._requeueing.is_due.set
+        )
+        self._scheduler = Scheduler(store, workflows, self.lease, self.outfitter)
+        self._wakeups = [
+            each.wakeup
+            for each in (self._intake, self._dispatcher, self._admission, self._scheduler)
+        ]
         self._jobs: TaskGroup | None = None
         self._supervising: asyncio.Task[None] | None = None
 
@@ -88,38 +120,42 @@ class Supervisor:
         self._supervising = self.runner.sentinel = store.loop.create_task(self._supervise(started))
         await started.wait()
         await self._membership.look()
+        await self._declarations.declare()
+        self._start_job("declarations", self._declarations.serve)
+        self._start_job("requeueing", self._requeueing.serve)
+        self._start_job("dispatcher", self._dispatcher.serve)
+        self._start_job("admission", self._admission.serve)
+        self._start_job("scheduler", self._scheduler.serve)
         self._start_job("membership", self._membership.serve)
         self._start_job("intake", self._intake.serve)
         self._start_job("revival", self._revival.serve)
         self._start_job("sweep", self._sweep.serve)
         self._start_job("backlog", partial(measure_backlog, store, self.workflows))
-        await self._start_schedules()
         self._watchdog.start()
+        for queue, steps in self._catalog.queues().items():
+            if not steps:
+                logs.warn("queue_has_no_steps", queue=queue)
         logs.get_logger().info("worker_started", worker_id=store.id, store=store.backend.name)
 
-    async def add(self, workflows: dict[str, Workflow[..., Any]]) -> None:
-        self.workflows.update(workflows)
-        await self._start_schedules()
+    async def add(self, apps: list[Workflows]) -> None:
+        self._catalog.add(apps)
+        await self._declarations.declare()
         self.look_now()
 
     def look_now(self) -> None:
         """Has the jobs look at the store for work, ahead of their next poll."""
-        self._intake.wakeup.now()
-        self._sweep.wakeup.now()
+        for wakeup in (*self._wakeups, self._sweep.wakeup):
+            wakeup.now()
+
+    @property
+    def is_looking_for_work(self) -> bool:
+        return not all(wakeup.is_asleep for wakeup in self._wakeups)
 
     async def _supervise(self, started: anyio.Event) -> None:
         async with anyio.create_task_group() as self._jobs:
             self._start_job("lease", self.lease.serve)
             self._start_job("standby", self.lease.stand_by)
             started.set()
-
-    async def _start_schedules(self) -> None:
-        for workflow in list(self.workflows.values()):
-            if workflow.schedule is not None and workflow.name not in self._scheduled:
-                self._scheduled.add(workflow.name)
-                scheduler = Scheduler(self._store, workflow, self.lease, self.outfitter)
-                await scheduler.tick()
-                self._start_job("scheduler", scheduler.serve)
 
     def _start_job(self, name: str, job: Callable[[], Awaitable[None]]) -> None:
         assert self._jobs is not None
@@ -155,7 +191,11 @@ class Supervisor:
         self.runner.stop_all()
         await self._until(lambda: not attempts, _UNWINDING_SECONDS)
         self.runner.give_up_on_all()
-        await self._until(lambda: not attempts and not actors, PATIENCE_SECONDS)
+        await self._until(self._has_handed_over, PATIENCE_SECONDS)
+
+    def _has_handed_over(self) -> bool:
+        has_steps = self._dispatcher.is_taking or not self._taken.are_reported
+        return not (has_steps or self.residents.by_id)
 
     async def _until(self, is_done: Callable[[], bool], seconds: float) -> None:
         with anyio.move_on_after(seconds):
@@ -165,6 +205,7 @@ class Supervisor:
     def let_go(self) -> None:
         """Drops every run from memory, and writes nothing."""
         self.lease.begin_draining(announce=False)
+        self._taken.close()
         self._store.switchboard.unlisten(RunAlert, self._store.id, self.residents.on_alert)
         for actor in list(self.residents.by_id.values()):
             actor.dismiss()
@@ -174,7 +215,8 @@ class Supervisor:
         self._watchdog.stop()
         self.let_go()
         self.runner.stop_all()
-        self._intake.wakeup.cancel()
+        for wakeup in self._wakeups:
+            wakeup.cancel()
         if self._jobs is not None:
             self._jobs.cancel_scope.cancel()
         if self._supervising is not None:

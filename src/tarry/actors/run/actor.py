@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from tarry import logs
-from tarry.actors.run import flushes, holding, ports, trial, uploads
+from tarry.actors.run import admission, flushes, holding, ports, trial, uploads
 from tarry.actors.run.alarm import RunAlarm
 from tarry.actors.run.cycle import CYCLE, Action, Cue, Phase
 from tarry.actors.run.holding import Holding
@@ -22,6 +22,7 @@ from tarry.model.ids import generate_token
 from tarry.model.inbox import InboxPage
 from tarry.runtime.machine import Machine, News, Output
 from tarry.runtime.specs import WorkflowSpec
+from tarry.runtime.steps import StepCall
 from tarry.store import reading
 from tarry.store.custody import Stale, Taken
 from tarry.store.rows import RunRow
@@ -36,7 +37,6 @@ Found = tuple[Cue, Any] | None  # what an action tells its own actor next
 _WAKE, _DUE, _NEEDS_FLUSH = Cue.WAKE, Cue.DUE, Cue.NEEDS_FLUSH
 _COMMITTED, _CAUGHT_UP = Cue.COMMITTED, (Cue.CAUGHT_UP, None)
 _SET_ASIDE_FOR = 60 * SECOND
-_PERMIT_LOOK_AGAIN_IN = 10 * SECOND
 
 
 class RunActor:
@@ -52,7 +52,7 @@ class RunActor:
         *("_alarm", "_applied", "_cancel", "_committed", "_conflicts", "_failed_drains"),
         *("_failures", "_flush", "_home", "_hung", "_inbox", "_machine", "_outfit", "_output"),
         *("_run", "_spec", "_steps", "_store", "_task", "_tokens", "_trouble"),
-        *("_holding", "_terms", "_trial", "phase", "run_id"),
+        *("_holding", "_needs_place", "_terms", "_trial", "phase", "run_id"),
     )
 
     def __init__(
@@ -75,6 +75,7 @@ class RunActor:
         # Set once the run is taken.
         self._run: RunRow | None = None
         self._spec: WorkflowSpec
+        self._needs_place = False
         self._committed: flushes.Committed
         self._machine: Machine | None = None
         self._output: Output  # the machine's latest
@@ -115,6 +116,10 @@ class RunActor:
 
     def dismiss(self) -> None:
         self._tell(Cue.DISMISS)
+
+    def bound_step(self, op: int) -> StepCall | None:
+        """One that is queued, and needs this body."""
+        return self._steps.bound.get(op)
 
     def blame_for_hang(self) -> None:
         """From the watchdog's thread, which then interrupts the body."""
@@ -198,12 +203,15 @@ class RunActor:
         self._run = run
         self._committed = flushes.Committed(run, extras)
         self._inbox.start_over(taken.inbox)
+        if extras is not None and extras.standing is not None:
+            self._steps.has_priority = extras.standing.priority != 0
         if run.status == "paused":
             return Cue.PAUSED, None
         spec = self._home.workflow_for(run.workflow, is_arriving=earlier is None)
         if spec is None:
             return Cue.NOT_FOR_HERE, None
         self._spec = spec
+        self._needs_place = spec.limit is not None and admission.needs_a_place(run)
         if extras is not None and (error := trial.verdict(run.workflow, extras)):
             return Cue.CANNOT_GO_ON, events.failed(failures.capture(error))
         if extras is not None and extras.deaths.count:
@@ -226,9 +234,26 @@ class RunActor:
         self._in_task(reading.log_page(self._store, run, first), Cue.LOG_PAGE)
         return None
 
+    def _ask_for_place(self, page: list[events.AnyEvent]) -> Found:
+        def answered(answer: object) -> None:
+            cue = Cue.LOG_PAGE if answer is True else Cue.ENDED
+            self._answered(cue, page if isinstance(answer, bool) else answer)
+
+        assert isinstance(page[0], events.RunCreated) and self._run is not None
+        self._needs_place = False
+        request = admission.request_for(self._spec, self._run, page[0])
+        if request is None:
+            return Cue.LOG_PAGE, page
+        if isinstance(request, events.RunFailed):
+            return Cue.CANNOT_GO_ON, request
+        self._store.submit(request, answered)
+        return None
+
     def _replay(self, page: list[events.AnyEvent]) -> Found:
         run = self._run
         assert run is not None
+        if self._needs_place:
+            return Cue.NEEDS_PLACE, page
         if self._machine is None:
             assert isinstance(page[0], events.RunCreated)
             self._machine = Machine(
@@ -304,6 +329,8 @@ class RunActor:
         for conflict in output.conflicts:
             self._conflicts[conflict.hook_id] = conflict
         starts = steps.reserve(output, now)
+        if steps.commands:
+            output.commands = [*output.commands, *steps.take_commands()]
         flush = flushes.next_flush(self._committed, output, inbox, taken, starts, now)
         if flush is None:
             return Cue.NOTHING_TO_WRITE, None
@@ -376,7 +403,7 @@ class RunActor:
         if self._home.is_draining:
             return Cue.EVICT, None
         if not steps.need_a_slot:
-            self._home.resting(self, waits_for_permit=steps.are_queued)
+            self._home.resting(self, is_needed=steps.need_their_body)
         return None
 
     def _report_conflicts(self) -> None:
@@ -420,12 +447,9 @@ class RunActor:
         return None
 
     def _release(self, _: object) -> Found:
-        wake_at = self._alarm.at
-        if self._steps.are_queued:
-            pause = 0 if self._home.is_draining else _PERMIT_LOOK_AGAIN_IN
-            look_at = self._store.clock.now() + pause
-            wake_at = look_at if wake_at is None else min(look_at, wake_at)
-        return self._release_until(wake_at)
+        if self._steps.need_a_slot:
+            return self._release_now(None)
+        return self._release_until(self._alarm.at)
 
     def _release_now(self, _: object) -> Found:
         return self._release_until(self._store.clock.now())
@@ -467,6 +491,7 @@ _ACTIONS: dict[Action, Callable[[RunActor, Any], Found]] = {
     Action.NOTHING: lambda actor, detail: None,
     Action.RETAKE: RunActor._retake,
     Action.LOAD: RunActor._load,
+    Action.ASK_FOR_PLACE: RunActor._ask_for_place,
     Action.REPLAY: RunActor._replay,
     Action.END_REST: RunActor._end_rest,
     Action.SCHEDULE_TURN: RunActor._schedule_turn,

@@ -51,6 +51,7 @@ class Cue(StrEnum):
     NEEDS_REPLAY = auto()
     NEEDS_FLUSH = auto()
     NOTHING_TO_WRITE = auto()
+    NEEDS_PLACE = auto()  # under its workflow's limit
     NOT_FOR_HERE = auto()  # this worker lacks the workflow, or has no room
     ENDED = auto()
     HAS_MISFITS = auto()
@@ -65,6 +66,7 @@ class Action(StrEnum):
     NOTHING = auto()
     RETAKE = auto()
     LOAD = auto()
+    ASK_FOR_PLACE = auto()
     REPLAY = auto()
     END_REST = auto()
     SCHEDULE_TURN = auto()
@@ -107,6 +109,9 @@ _BY_PHASE: dict[Phase, dict[Cue, Move]] = {
     P.REPLAYING: {
         C.LOG_PAGE: (P.REPLAYING, A.REPLAY),
         C.CAUGHT_UP: (P.TURNING, A.TURN),
+        C.NEEDS_PLACE: (P.REPLAYING, A.ASK_FOR_PLACE),
+        C.STALE: (P.TAKING, A.RETAKE),
+        C.ENDED: (P.GONE, A.LEAVE),
         C.PAUSED: (P.HOLDING, A.HOLD),
         C.NOT_FOR_HERE: (P.RELEASING, A.RELEASE_NOW),
         C.CANNOT_GO_ON: (P.FAILING, A.FAIL),

@@ -8,7 +8,7 @@ from tarry.actors.run.inbox import Inbox
 from tarry.model.choices import NO_CHOICES
 from tarry.model.commands import CancelChildren, Closing, DisposeHook
 from tarry.model.deaths import NO_DEATHS
-from tarry.model.events import AnyEvent, RunContinued, RunFailed, StepCompleted, StepStarted
+from tarry.model.events import AnyEvent, RunContinued, RunFailed, StepCompleted
 from tarry.model.inbox import Message
 from tarry.runtime.machine import Output
 from tarry.store.custody import Fence
@@ -65,12 +65,14 @@ def next_flush(
     for fact in output.facts:
         size += len(fact.result) if type(fact) is StepCompleted else 0
     for start in step_starts:
-        size += len(start.arguments or b"") if type(start) is StepStarted else 0
+        size += len(getattr(start, "arguments", None) or b"")
     deadline = output.next_deadline
     for timer in output.timers:
         deadline = min(timer.deadline, deadline or timer.deadline)
     return Flush(
         deadline=deadline,
+        timers_set_at=output.timers[0].time if output.timers else None,
+        fixed_timers=output.fixed_timers,
         size=size,
         fence=committed.fence,
         facts=output.facts,
@@ -84,6 +86,7 @@ def next_flush(
         applied=output.applied if has_writes else committed.applied,
         buffered=output.buffered,
         buffered_bytes=output.buffered_bytes,
+        is_frozen=output.is_frozen if output.saw_cancel else None,
         unread_posts=output.unread_posts,
         # Every time, as the fence would not show that a store had lost them.
         choices=None if output.choices is NO_CHOICES else output.choices,

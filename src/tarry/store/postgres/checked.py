@@ -37,7 +37,7 @@ async def look(connection: Connection, asked: Look, now: Callable[[], int]) -> S
 
 def _arguments(load: Load, now: Callable[[], int]) -> list[Any]:
     if load.column == DUE:
-        return [*map(load.as_search(now)[1].get, sql.queries("postgres")[_DUE].parameters)]
+        return [*map(load.as_search(now)[1][0].get, sql.queries("postgres")[_DUE].parameters)]
     is_wide = load.column is None and load.table.key_width > 1
     columns = zip(*load.keys, strict=True) if is_wide else [load.keys]
     arrays = as_columns(load.table, _matched(load.table, load.column), columns)

@@ -104,7 +104,8 @@ async def read_each(
 async def _load(connection: Connection, load: Load, now: Callable[[], int]) -> list[Values]:
     table, column, keys = load.table, load.column, load.keys
     if column in SEARCHES:
-        return await read(connection, *load.as_search(now))
+        found = await read_each(connection, *load.as_search(now), FORMAT)
+        return [row for rows in found for row in rows]
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     rows = keys if len(columns) > 1 else [(key,) for key in keys]
     arguments = as_given(table, columns, rows)

@@ -5,6 +5,7 @@ from tarry.model import limits
 from tarry.model.commands import RunState
 from tarry.store.rows import AttributeRow, RunRow
 from tarry.store.rules.calls import Caller, CallRequest, existing
+from tarry.store.rules.ownership import may_write
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
 
@@ -37,7 +38,7 @@ class SetAttributes(CallRequest[None]):
         run = existing(tx, self.run_id)
         if run.ended_at is not None:
             raise EntityConflictError(f"Run {run.id} has ended, so its attributes are final.")
-        if self.worker not in (None, run.owner):
+        if self.worker is not None and not may_write(tx, run, self.worker):
             raise EntityConflictError(f"Run {run.id} has moved to another worker.")
         change(tx, run, self.changes)
 

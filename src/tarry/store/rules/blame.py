@@ -39,7 +39,7 @@ class NoteDeaths(Request[None]):
 
     def apply(self, tx: Tx) -> None:
         run = tx.get(RunRow, self.run_id)
-        if run is not None and run.owner in (self.worker, None):
+        if run is not None and (self.count is None or run.owner in (self.worker, None)):
             deaths = run.extras().deaths
             count = deaths.count if self.count is None else self.count
             cleared_upto = max(deaths.cleared_upto, self.cleared_upto)

@@ -9,7 +9,7 @@ from tarry.model import bounds, events
 from tarry.model.commands import Closing
 from tarry.model.events import AnyEvent
 from tarry.store.rows import RunRow, TokenRow
-from tarry.store.rules import claims, held, inbox, log, returning
+from tarry.store.rules import claims, held, inbox, log, returning, work
 from tarry.store.tx.view import Tx
 
 
@@ -32,6 +32,7 @@ def go_on(
             carried.append(events.HookCarried(0, tx.now, hook_id, token, row.has_held))
         else:
             claims.free(tx, token, hook_id, retain=True)
+    logged = [*logged, *work.drop_steps(tx, run)]
     late = inbox.take_payloads(tx, run, lambda hook_id: hook_id not in kept)
     carried += [replace(event, fits=None) for event in sorted(payloads, key=attrgetter("seq"))]
     dropped = [event for event in closing.posts if event.hook_id and event.hook_id not in kept]

@@ -16,19 +16,21 @@ from tarry.model.commands import (
     CreateHook,
     DisposeHook,
     MakeCall,
+    QueueCommand,
     Reply,
     SkipAsk,
     TakeMore,
 )
+from tarry.store.custody import Fence
 from tarry.store.rows import ResumeRow, RunRow, TokenRow
-from tarry.store.rules import claims, ending, held, inbox, returning
+from tarry.store.rules import claims, ending, held, inbox, queueing, returning
 from tarry.store.rules.calls import Caller, CallRequest
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import Replied
 
 
-def want_rows(rows: Loaded, commands: Sequence[Command]) -> None:
+def want_rows(rows: Loaded, fence: Fence, commands: Sequence[Command]) -> None:
     for command in commands:
         if type(command) is CreateHook:
             rows.expect_new(TokenRow, command.token)
@@ -38,6 +40,8 @@ def want_rows(rows: Loaded, commands: Sequence[Command]) -> None:
             cast(CallRequest[Any], command.call).needs(rows)
         elif type(command) is Reply or type(command) is SkipAsk:
             rows.want(ResumeRow, (command.token, command.resume_id))
+        elif isinstance(command, QueueCommand):
+            queueing.want_rows(rows, (fence.run_id, fence.log), command)
 
 
 def answer_ask(tx: Tx, token: str, resume_id: str, value: bytes) -> None:
@@ -88,6 +92,8 @@ class Decisions:
             self._call(command)
         elif type(command) is CancelChildren:
             ending.cancel_children(self._tx, self._run, command.reason)
+        elif isinstance(command, QueueCommand):
+            self.events += queueing.decide(self._tx, self._run, command)
 
     def _deliver_held(self, token: str, hook_id: str, most: int | None) -> None:
         row = self._tx.get(TokenRow, token)

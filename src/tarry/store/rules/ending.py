@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from tarry.errors import EntityConflictError
 from tarry.model import events
-from tarry.store.rows import RunRow, TokenRow, WatcherRow
-from tarry.store.rules import claims, inbox, log, pausing, returning
+from tarry.store.rows import RunRow, TokenRow, WatcherRow, WorkRow
+from tarry.store.rules import claims, inbox, limiting, log, pausing, returning, work
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -39,6 +39,9 @@ def end(
         hooks = [(row.token, row.hook_id or "") for row in tx.find(TokenRow, "run_id", run.id)]
     for token, hook_id in hooks:
         claims.free(tx, token, hook_id, retain=True)
+    if run.packed_extras is not None:
+        after = [*after, *work.drop_steps(tx, run)]
+        work.leave_place(tx, run)
     late, returned = inbox.empty(tx, run), []
     if (posts or late) and type(ending) is not events.RunFailed:
         returned = returning.give_back(tx, run, [*posts, *late])
@@ -60,10 +63,14 @@ def end(
             returning.start_heirs(tx, run, took_from)
 
 
-def want_watchers(rows: Loaded, run: RunRow) -> None:
-    if run.packed_extras is not None and run.extras().watched:
-        for _, waiter, _ in rows.want_found(WatcherRow, "run_id", run.id):
-            rows.want(RunRow, waiter)
+def want_others(rows: Loaded, run: RunRow) -> None:
+    if run.packed_extras is None:
+        return
+    extras = run.extras()
+    for _, waiter, _ in rows.want_found(WatcherRow, "run_id", run.id) if extras.watched else ():
+        rows.want(RunRow, waiter)
+    if extras.place_of is not None and (place := rows.peek(WorkRow, (extras.place_of, ""))):
+        limiting.want(rows, place.limit_name, place.limit_line)
 
 
 def _tell_others(tx: Tx, run: RunRow, ending: events.Ending) -> None:
@@ -142,7 +149,7 @@ class Cancel(CallRequest[None]):
         pausing.unpause(tx, run)
         if run.extras().cancel is None:
             request = events.CancelRequested(0, tx.now, self.reason)
-            run.set_extras(cancel=request)
+            run.set_extras(cancel=request, is_frozen=True)
             inbox.put(tx, run, request)
 
 

@@ -1,11 +1,13 @@
 """A run's flush: its facts, the store's decisions on its commands, and perhaps its ending."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from tarry.model import events
 from tarry.model.choices import Choices
+from tarry.model.clock import END_OF_TIME, SECOND
 from tarry.model.commands import Closing, Command, CreateHook, DisposeHook, MakeCall, TakeMore
 from tarry.model.events import AnyEvent
 from tarry.model.holds import Build
@@ -18,6 +20,8 @@ from tarry.store.rules.sending import Send
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
+
+_LATE = SECOND // 20
 
 
 class Flushed(Struct, gc=False):
@@ -36,6 +40,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     starts: list[AnyEvent] = field(
         default_factory=list
     )  # of timers and attempts, and those given up
+    timers_set_at: int | None = None
+    fixed_timers: Collection[int] = ()
     closing: Closing | None = None
     # The messages that have left the inbox for `facts`, and where the inbox then begins.
     taken: Sequence[Message] = ()
@@ -48,6 +54,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     buffered_bytes: int = 0
     unread_posts: dict[str, int] | None = None
     choices: Choices | None = None
+    is_frozen: bool | None = None  # once it has seen a cancel
     build: Build | None = None  # that ran the body
     size: int = 0  # of its values
     sealer: Sealer | None = None  # with its large values, if their pieces were stored ahead
@@ -72,7 +79,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
 
     def needs(self, rows: Loaded) -> None:
         if self.commands:
-            decisions.want_rows(rows, self.commands)
+            decisions.want_rows(rows, self.fence, self.commands)
         if self.closing is not None:
             for token, _ in self.closing.hooks or ():
                 rows.want(TokenRow, token)
@@ -83,7 +90,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             if self.wants_inbox and self.taken_upto < run.mail_end:
                 inbox.want_page(rows, run, self.taken_upto)
             if self.closing is not None:
-                ending.want_watchers(rows, run)
+                ending.want_others(rows, run)
 
     def apply(self, tx: Tx) -> Flushed | Stale:
         run = tx.get(RunRow, self.fence.run_id)
@@ -99,6 +106,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             tx.bulk.sealer.update(self.sealer)
         self._note_progress(tx, run)
         decided, wants_inbox = self.starts, self.wants_inbox
+        if self.timers_set_at is not None and tx.now > self.timers_set_at + _LATE:
+            decided = [self._set_again(each, tx.now) for each in decided]
         if self.commands:
             is_failing = self.closing is not None and type(self.closing.ending) is events.RunFailed
             made = decisions.Decisions(tx, run, self.commands, is_failing=is_failing)
@@ -116,6 +125,13 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             page = inbox.front(tx, run, fence_moved=bool(logged))
         return Flushed(Fence.of(run), decided, are_whole, page)
 
+    def _set_again(self, event: AnyEvent, now: int) -> AnyEvent:
+        """A flush that was held up on its way must not log a timer that is already due."""
+        if type(event) is not events.WaitCreated or event.op in self.fixed_timers:
+            return event
+        deadline = min(event.deadline + now - event.time, END_OF_TIME)
+        return replace(event, time=now, deadline=deadline)
+
     def _note_progress(self, tx: Tx, run: RunRow) -> None:
         if self.taken_upto != run.mail_taken:
             inbox.remove_taken(tx, run, self.taken, self.taken_upto)
@@ -124,6 +140,8 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             run.buffered, run.buffered_bytes = self.buffered, self.buffered_bytes
             if self.unread_posts or (run.packed_extras is not None and run.extras().unread_posts):
                 run.set_extras(unread_posts=self.unread_posts or {})
+        if self.is_frozen is not None:
+            run.set_extras(is_frozen=self.is_frozen)
         if self.choices is not None:
             run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
         for fact in self.facts if self.taken else ():

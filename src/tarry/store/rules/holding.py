@@ -10,7 +10,7 @@ from tarry.model.holds import Stall
 from tarry.store import envelope
 from tarry.store.custody import Fence, Stale
 from tarry.store.rows import RunRow, WorkerRow
-from tarry.store.rules import ending, log, ownership
+from tarry.store.rules import ending, log, ownership, work
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -73,6 +73,8 @@ class Hold(Request[Held | Stale]):
             run.owner, held.was_handed_over = heir, True
             run.epoch += 1
             ownership.alert_or_wake(tx, run, tx.now)
+        if run.is_held and run.owner is None:
+            work.hold(tx, run)
         held.fence = Fence.of(run) if run.owner == self.fence.owner else None
         return held
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
+from typing import Any
 
 from tarry.model import bounds
 from tarry.model.events import AnyEvent, CancelRequested, HookReceived, decode_message, encode
@@ -41,7 +42,9 @@ def _account(run: RunRow, size: int, accepted_at: int) -> None:
 
 def make_due(tx: Tx, run: RunRow, when: int, *, is_new: bool = False) -> None:
     if run.wake_at is None or when < run.wake_at:
-        run.wake_at = when
+        standing = None if run.packed_extras is None or when > tx.now else run.extras().standing
+        run.wake_at, since = when, max(tx.now, run.created_at)
+        run.place = None if standing is None else standing.place(since, run.id)
         if when > tx.now:
             tx.notify(RunDueLater(at=when))
         else:
@@ -106,20 +109,24 @@ def remove_taken(tx: Tx, run: RunRow, taken: Sequence[Message], upto: int) -> No
         run.mail_checksum = 0  # it did not count messages that format 1 stored
 
 
-def take_payloads(
-    tx: Tx, run: RunRow, wanted: Callable[[str], bool], *, first: int = 0
-) -> list[HookReceived]:
-    """Removes and returns the payloads for the hooks, by id, that are closing."""
+def take(tx: Tx, run: RunRow, wanted: Callable[[AnyEvent], bool], *, first: int = 0) -> list[Any]:
     taken = []
     seqs = range(max(first, run.mail_taken), run.mail_end)
     for row in tx.get_all(MailRow, [(run.id, seq) for seq in seqs]):
-        event = decode_message(row.event)
-        if isinstance(event, HookReceived) and wanted(event.hook_id):
-            event.accepted_at = row.accepted_at
+        if wanted(event := decode_message(row.event)):
+            if isinstance(event, HookReceived):
+                event.accepted_at = row.accepted_at
             taken.append(event)
             tx.delete(MailRow, (run.id, row.seq))
             _account(run, -tx.bulk.size_of(row.event), -row.accepted_at)
     return taken
+
+
+def take_payloads(
+    tx: Tx, run: RunRow, wanted: Callable[[str], bool], *, first: int = 0
+) -> list[HookReceived]:
+    """Removes and returns the payloads for the hooks, by id, that are closing."""
+    return take(tx, run, lambda e: isinstance(e, HookReceived) and wanted(e.hook_id), first=first)
 
 
 def empty(tx: Tx, run: RunRow) -> list[HookReceived]:

@@ -1,10 +1,10 @@
-"""A worker's lease, which covers every run and permit that it holds."""
+"""A worker's lease, which covers every run and queued step that it holds."""
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from tarry.store.rows import CounterRow, RunRow, WorkerRow
-from tarry.store.rules import ownership, permits
+from tarry.store.rules import dispatch, ownership
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -33,7 +33,7 @@ class Renew(Request[Renewed]):
         worker = replace(self.worker, lease_until=tx.now + self.worker.lease)
         before = tx.get(WorkerRow, worker.id)
         if before is not None:
-            worker.limits, worker.arrival = before.limits, before.arrival
+            worker.arrival = before.arrival
         if before is None or before.lease_until <= tx.now or before.workflows != worker.workflows:
             # Under the counter's lock, so whoever sees this arrival has seen all earlier ones.
             arrivals = tx.get(CounterRow, _ARRIVALS) or tx.add(_ARRIVALS, CounterRow(_ARRIVALS))
@@ -61,9 +61,10 @@ class Reap(Request[None]):
         worker = tx.get(WorkerRow, self.worker)
         if worker is None or self.lease_until not in (None, worker.lease_until):
             return
-        permits.free_all(tx, worker)
+        dead_by = min(tx.now, worker.lease_until)
         for run in tx.find(RunRow, "owner", worker.id):
-            run.set_extras(deaths=run.extras().deaths.one_more(min(tx.now, worker.lease_until)))
+            run.set_extras(deaths=run.extras().deaths.one_more(dead_by))
             ownership.disown(tx, run, tx.now)
+        dispatch.free_all(tx, worker.id, dead_by)
         tx.delete(WorkerRow, worker.id)
         tx.notify(WorkersChanged())

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tarry.store.custody import Fence, Stale, Taken
-from tarry.store.rows import RunRow, WorkerRow
+from tarry.store.rows import Called, RunRow, WorkerRow, WorkRow
 from tarry.store.rules import inbox, log
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.operations import DUE
@@ -24,20 +24,20 @@ class Take(Request[list[Taken]]):
     def needs(self, rows: Loaded) -> None:
         rows.want(WorkerRow, self.worker)
         for run_id in rows.want_found(RunRow, DUE, (self.workflows, self.limit)):
-            _want_to_give(rows, run_id)
+            want_to_give(rows, run_id)
 
     def apply(self, tx: Tx) -> list[Taken]:
         if tx.get(WorkerRow, self.worker) is None:  # nobody would ever free what it took
             return []
         return [
-            _give(tx, run, self.worker)
+            give(tx, run, self.worker)
             for run in tx.due_runs(self.workflows, self.limit)
             if run.owner is None and run.wake_at is not None and run.wake_at <= tx.now
         ]
 
 
-class TakeStalled(Request[list[Taken]]):
-    """Takes those of these stalled runs that the worker has yet to try."""
+class TakeThese(Request[list[Taken]]):
+    """Takes those of these runs that are due in turn, or stalled and new to the worker."""
 
     locks_a_lease = searches = True
 
@@ -47,15 +47,23 @@ class TakeStalled(Request[list[Taken]]):
     def needs(self, rows: Loaded) -> None:
         rows.want(WorkerRow, self.worker)
         for run_id in self.run_ids:
-            _want_to_give(rows, run_id)
+            want_to_give(rows, run_id)
 
     def apply(self, tx: Tx) -> list[Taken]:
         worker = tx.get(WorkerRow, self.worker)
         return [
-            _give(tx, run, self.worker)
+            give(tx, run, self.worker)
             for run in tx.get_all(RunRow, self.run_ids)
-            if worker and run.offered_upto is not None and run.offered_upto < worker.arrival
+            if worker and (_is_in_line(run) or _is_untried(run, worker))
         ]
+
+
+def _is_in_line(run: RunRow) -> bool:
+    return run.place is not None and run.wake_at is not None
+
+
+def _is_untried(run: RunRow, worker: WorkerRow) -> bool:
+    return run.offered_upto is not None and run.offered_upto < worker.arrival
 
 
 class Retake(Request[Taken | Stale]):
@@ -69,25 +77,26 @@ class Retake(Request[Taken | Stale]):
         return (self.run_id,)
 
     def needs(self, rows: Loaded) -> None:
-        _want_to_give(rows, self.run_id)
+        want_to_give(rows, self.run_id)
 
     def apply(self, tx: Tx) -> Taken | Stale:
         run = tx.get(RunRow, self.run_id)
         went_back = self.last_seen is not None and self.last_seen.is_ahead_of(run)
         if run is None or run.owner != self.worker:
             return Stale(went_back)
-        return _give(tx, run, self.worker, went_back=went_back)
+        return give(tx, run, self.worker, went_back=went_back)
 
 
-def _want_to_give(rows: Loaded, run_id: str) -> None:
+def want_to_give(rows: Loaded, run_id: str) -> None:
     if run := rows.peek(RunRow, run_id):
         inbox.want_page(rows, run, run.mail_taken)
         log.want_if_short(rows, run)
 
 
-def _give(tx: Tx, run: RunRow, worker: str, *, went_back: bool = False) -> Taken:
+def give(tx: Tx, run: RunRow, worker: str, *, went_back: bool = False) -> Taken:
     # The alert stays until the first flush, so a worker that missed this answer still finds out.
-    run.owner, run.alert, run.wake_at, run.offered_upto = worker, 1, None, None
+    run.owner, run.alert = worker, 1
+    run.wake_at = run.place = run.offered_upto = None
     run.epoch += 1
     page = inbox.front(tx, run, fence_moved=True)
     return Taken(replace(run), page, log.if_short(tx, run), went_back)
@@ -118,6 +127,15 @@ def disown(tx: Tx, run: RunRow, wake_at: int | None) -> None:
     run.epoch += 1
     if wake_at is not None and run.status != "paused":
         inbox.make_due(tx, run, wake_at)
+
+
+def may_write(tx: Tx, run: RunRow, author: str) -> bool:
+    """An attempt's author is its worker's id, and then the name of its work if it was queued."""
+    worker, _, name = author.partition(" ")
+    if not name:
+        return run.owner == worker
+    row = tx.get(WorkRow, (run.id, name))
+    return row is not None and row.worker == worker and row.called != Called.OFF
 
 
 def alert_or_wake(tx: Tx, run: RunRow, wake_at: int) -> None:

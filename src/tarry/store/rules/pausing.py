@@ -3,7 +3,7 @@
 from tarry.errors import EntityConflictError
 from tarry.model import holds
 from tarry.store.rows import RunRow
-from tarry.store.rules import ownership
+from tarry.store.rules import ownership, work
 from tarry.store.rules.calls import existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
@@ -23,11 +23,14 @@ class Pause(Request[None]):
         run = _unfinished(tx, self.run_id)
         if (pause := run.extras().pause) is not None and not pause.waits_for:
             return
-        starts_at = (run.wake_at or tx.now) if run.status == "pending" else None
+        delayed_until = None if run.extras().is_in_line else run.wake_at
+        starts_at = (delayed_until or tx.now) if run.status == "pending" else None
         run.forget_stall()
         run.set_extras(pause=holds.Pause(tx.now, self.reason, starts_at))
         run.status, run.wake_at = "paused", None
-        if run.owner is not None:
+        if run.owner is None:
+            work.hold(tx, run)
+        else:
             ownership.alert_or_wake(tx, run, tx.now)
 
 

@@ -17,14 +17,19 @@ def sealed(tx: Tx, run: RunRow, events: list[AnyEvent]) -> list[AnyEvent]:
     """The events as they are stored. The run's size counts each value whole, as replay does."""
 
     def seal(value: bytes) -> bytes:
-        if large := tx.bulk.sealer.seal(value):
-            _keep(tx, run.id, large.pieces)
-            value = large.stored
+        value = kept(tx, run.id, value)
         if value.startswith(envelope.MARK):  # also one that is copied from an earlier log
             run.size += envelope.size_of(value) - len(value)
         return value
 
     return [envelope.with_values(event, seal) for event in events]
+
+
+def kept(tx: Tx, run_id: str, value: bytes) -> bytes:
+    """The value itself, or if it is large an envelope, whose pieces the run then has."""
+    if large := tx.bulk.sealer.seal(value):
+        _keep(tx, run_id, large.pieces)
+    return large.stored if large else value
 
 
 def _keep(tx: Tx, run_id: str, pieces: dict[str, memoryview]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 from tarry.store import rows as tables
 from tarry.store.rows import RunRow
-from tarry.store.rules import starting
+from tarry.store.rules import scheduling, starting
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -70,6 +70,7 @@ def _delete(tx: Tx, run: RunRow) -> None:
         tx.delete(tables.ResumeRow, (claim.token, claim.resume_id))
         tx.delete(tables.RunResumeRow, (run.id, claim.resume_id))
     starting.free_key(tx, run)
+    scheduling.note_pruned(tx, run)
     for key, value in extras.attributes.items():
         tx.delete(tables.AttributeRow, (key, value, run.created_at, run.id))
     for table in _OWNED_BY_A_RUN:

@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable
 from msgspec.structs import replace
 
 from tarry.model import ids
-from tarry.model.commands import ENTROPY_BYTES, NewRun
+from tarry.model.commands import ENTROPY_BYTES
 from tarry.model.events import AnyEvent, HookReceived, HookReturned
 from tarry.store.rows import RunRow, TokenRow
 from tarry.store.rules import claims, held, log, pieces
@@ -63,15 +63,8 @@ def start_heirs(tx: Tx, run: RunRow, took_from: Container[str]) -> None:
             and claims.holder(tx, row) is None
             and (extras.has_taken or row.token in took_from)
         ):
-            new = NewRun(
-                ids.derived_id(run.created_at, run.secret, f"{run.log} {row.token}"),
-                start.workflow,
-                start.arguments,
-                os.urandom(ENTROPY_BYTES),
-                delay=start.delay,
-                timeout=start.timeout,
-                attributes=start.attributes,
-            )
+            run_id = ids.derived_id(run.created_at, run.secret, f"{run.log} {row.token}")
+            new = start.new_run(run_id, os.urandom(ENTROPY_BYTES))
             heir = tx.get(RunRow, Start(new).apply(tx))
             assert heir is not None
             claims.reserve([row], heir)

@@ -65,14 +65,27 @@ def check_key(tx: Tx, run: RunRow) -> None:
         raise EntityConflictError(f"The key of run {run.id} has a new owner, run {row.run_id}.")
 
 
+def _unqueued(copied: list[AnyEvent]) -> list[AnyEvent]:
+    """The steps that the copy leaves in the queue, or running from it, went with the old log."""
+    left: dict[int, AnyEvent] = {}
+    for event in copied:
+        if isinstance(event, events.StepQueued):
+            left[event.op] = events.StepUnqueued(0, event.time, event.op, event.name)
+        elif isinstance(event, events.StepUnqueued | events.StepOutcome):
+            left.pop(event.op, None)
+    return [*left.values()]
+
+
 def begin_log(
     tx: Tx, run: RunRow, before: list[AnyEvent], mark: AnyEvent, after: list[AnyEvent], applied: int
 ) -> None:
     log.begin_another(run)
     log.append(tx, run, before, copied=True)
     log.append(tx, run, [mark])
-    log.append(tx, run, after, copied=True)
+    log.append(tx, run, [*after, *_unqueued([*before, *after])], copied=True)
+    if run.ended_at is not None:
+        run.set_extras(revived_at=(run.log, run.length))
     run.status, run.applied, run.ended_at, run.error_code = "running", applied, None, None
     run.forget_stall()
-    run.set_extras(hangs=0, deaths=NO_DEATHS, pause=None, unread_posts={})
+    run.set_extras(hangs=0, deaths=NO_DEATHS, pause=None, unread_posts={}, is_frozen=False)
     inbox.make_due(tx, run, tx.now)

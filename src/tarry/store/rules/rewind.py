@@ -15,6 +15,7 @@ from tarry.store.rules import (
     reviving,
     rewind_plan,
     starting,
+    work,
 )
 from tarry.store.rules.calls import existing
 from tarry.store.rules.ending import Cancel
@@ -46,6 +47,7 @@ class Rewind(Request[None]):
         if run.log != self.log and self.repeated:  # by this very request
             return
         old = returning.marked(log.whole(tx, run)[: None if run.ended_at is None else -1])
+        old += work.peek_news(tx, run)
         self._check_state(tx, run, old)
         if not old:  # not loaded yet
             return
@@ -59,6 +61,7 @@ class Rewind(Request[None]):
         if run.owner is not None:
             tx.notify(RunAlert(run.owner, run.id))
             ownership.disown(tx, run, None)
+        work.drop_steps(tx, run)
         _reopen_streams(tx, run, plan)
         if run.ended_at is not None and not _has_cancel(plan.before):
             run.set_extras(cancel=cancel)
@@ -83,8 +86,14 @@ class Rewind(Request[None]):
         if run.log != self.log or any(map(reviving.acts_on_others, old[self.length :])):
             raise EntityConflictError(f"Run {run.id} has moved on meanwhile. Look at it again.")
         owner = None if run.owner is None else tx.get(WorkerRow, run.owner)
-        if owner is not None and owner.lease_until > tx.now and events.running_steps(old, {}):
+        is_running = owner and owner.lease_until > tx.now and events.running_steps(old, {})
+        if is_running or self._runs_a_queued_step(tx, run):
             raise EntityConflictError(f"A step of run {run.id} is running. Wait for it to end.")
+
+    @staticmethod
+    def _runs_a_queued_step(tx: Tx, run: RunRow) -> bool:
+        workers = {row.worker for row in work.steps_of(tx, run) if row.worker is not None}
+        return any(each.lease_until > tx.now for each in tx.get_all(WorkerRow, sorted(workers)))
 
     def _check_force(self, run: RunRow, plan: Plan) -> None:
         if self.force:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from tarry.errors import HookNotFoundError, HookResumeConflictError, TarryError
 from tarry.model import limits
 from tarry.model.clock import END_OF_TIME
-from tarry.model.commands import HookInfo
+from tarry.model.commands import HookInfo, RunTemplate
 from tarry.model.durations import Span
 from tarry.model.events import (
     AnyEvent,
@@ -26,7 +26,6 @@ from tarry.store.rows import (
     ResumeRow,
     RunResumeRow,
     RunRow,
-    RunTemplate,
     ShapeRow,
     TokenRow,
 )
@@ -204,12 +203,7 @@ class Send(CallRequest[HookInfo | None]):
 
     def _event(self, tx: Tx, row: TokenRow, hook_id: str) -> HookReceived:
         if self.start is not None:  # in case the payload goes back
-            new = self.start.run
-            row.set_extras(
-                start=RunTemplate(
-                    new.workflow, new.arguments, new.delay, new.timeout, new.attributes
-                )
-            )
+            row.set_extras(start=RunTemplate.of(self.start.run))
         made_at = min(self.made_at, tx.now)
         return HookReceived(
             0,

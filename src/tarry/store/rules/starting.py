@@ -1,4 +1,4 @@
-"""Beginning a run, at someone's request or at a schedule's tick."""
+"""Beginning a run, and the key that keeps it from beginning twice."""
 
 from operator import eq
 
@@ -9,12 +9,12 @@ from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.model.commands import NewRun, StartKey
 from tarry.model.inbox import InboxPage
+from tarry.model.lines import Standing
 from tarry.store.custody import Taken
-from tarry.store.rows import RunRow, ScheduleRow, StartKeyRow, WorkerRow
+from tarry.store.rows import RunRow, StartKeyRow, WorkerRow
 from tarry.store.rules import attributes, inbox, log
 from tarry.store.rules.calls import Caller, CallRequest
 from tarry.store.tx.loaded import Loaded
-from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import RunAlert
 
@@ -52,7 +52,11 @@ class Start(CallRequest[str]):
             run.parent = caller.run.id
             if new.detached:
                 run.set_extras(detached=True)
+            elif places := caller.run.extras().places:
+                run.set_extras(places=places)
             caller.run.set_extras(has_children=True)
+        if caller is not None or new.priority or new.group is not None:
+            _set_standing(run, new, (run if caller is None else caller.run).standing())
         worker = tx.get(WorkerRow, self.owner) if self.owner and begins == tx.now else None
         if worker is None or worker.draining:
             inbox.make_due(tx, run, begins, is_new=True)
@@ -61,6 +65,11 @@ class Start(CallRequest[str]):
             taken = Taken(replace(run), InboxPage(0, 0, [], tx.now), [created])
             tx.notify(RunAlert(worker.id, run.id, taken))
         return run.id
+
+
+def _set_standing(run: RunRow, new: NewRun, inherited: Standing) -> None:
+    priority = inherited.priority if new.priority is None else new.priority
+    run.set_extras(standing=Standing(priority, new.group or inherited.group, inherited.root))
 
 
 def _create(tx: Tx, new: NewRun, begins: int) -> tuple[RunRow, events.RunCreated]:
@@ -77,6 +86,7 @@ def _create(tx: Tx, new: NewRun, begins: int) -> tuple[RunRow, events.RunCreated
         attributes=new.attributes,
         trace=new.trace,
         format=events.FORMAT,
+        scheduled_for=new.scheduled_for,
         seq=0,
     )
     log.append(tx, run, [created])
@@ -91,7 +101,7 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
     """The run that already has the key."""
     row_key = (key.text, key.namespace)
     first = tx.get(StartKeyRow, row_key)
-    if first is None:
+    if first is None or (key.reuse != "never" and _is_free(tx.get(RunRow, first.run_id), key)):
         digest = msgpack.encode((new.workflow, *key.digests, *key.aliases))
         tx.add(row_key, StartKeyRow(*row_key, new.run_id, digest))
         return None
@@ -107,6 +117,11 @@ def _claim_key(tx: Tx, new: NewRun, key: StartKey) -> str | None:
     return first.run_id
 
 
+def _is_free(earlier: RunRow | None, key: StartKey) -> bool:
+    has_ended = earlier is not None and earlier.ended_at is not None
+    return has_ended and (key.reuse == "ended" or (earlier and earlier.status) != "completed")
+
+
 def key_row(tx: Tx, run: RunRow) -> StartKeyRow | None:
     """Of the key that the run was started with, which a rewind may have given to another."""
     key = run.extras().key
@@ -116,23 +131,3 @@ def key_row(tx: Tx, run: RunRow) -> StartKeyRow | None:
 def free_key(tx: Tx, run: RunRow) -> None:
     if (row := key_row(tx, run)) is not None and row.run_id == run.id:
         tx.delete(StartKeyRow, (row.key, row.namespace))
-
-
-class Tick(Request[None]):
-    """Starts a scheduled run, unless another worker has had this tick."""
-
-    schedule: str
-    tick: int
-    start: Start
-
-    def needs(self, rows: Loaded) -> None:
-        rows.want(ScheduleRow, self.schedule)
-        self.start.needs(rows)
-
-    def apply(self, tx: Tx) -> None:
-        schedule = tx.get(ScheduleRow, self.schedule)
-        if schedule is None:  # ticks from before anyone knew the schedule were not missed
-            tx.add(self.schedule, ScheduleRow(self.schedule, self.tick))
-        elif schedule.last_tick < self.tick:
-            self.start.apply(tx)
-            schedule.last_tick = self.tick

@@ -11,6 +11,7 @@ from tarry.store.rows import (
     WithdrawalRow,
 )
 from tarry.store.rules.calls import existing
+from tarry.store.rules.ownership import may_write
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -54,7 +55,7 @@ class WriteStream(Request[None], kw_only=True):
             raise EntityConflictError(f"The stream {self.name!r} of run {run.id} is closed.")
         if not withdraws and (is_closed or run.ended_at is not None):
             return
-        if steps_run.owner != self.worker:
+        if not may_write(tx, steps_run, self.worker):
             raise EntityConflictError(f"Run {steps_run.id} has ended or moved to another worker.")
         if withdraws:
             self._withdraw(tx, stream, self.withdraw_from or 0)
@@ -98,6 +99,6 @@ class SaveCheckpoint(Request[None]):
     def apply(self, tx: Tx) -> None:
         row = self.checkpoint
         run = tx.get(RunRow, row.run_id)
-        if run is not None and run.owner == self.worker:
+        if run is not None and may_write(tx, run, self.worker):
             tx.get(CheckpointRow, key := (row.run_id, row.step_id))
             tx.add(key, row)

@@ -2,32 +2,35 @@
 -- A list is passed as JSON text.
 
 -- name: due.sqlite
+-- The workflows take turns, in the order listed.
 SELECT r.* FROM json_each(:workflows) AS w CROSS JOIN tarry.runs AS r
 WHERE r.id IN (
-    SELECT id FROM tarry.runs WHERE workflow = w.value AND wake_at <= :now
+    SELECT id FROM tarry.runs WHERE workflow = w.value AND wake_at <= :now AND place IS NULL
     ORDER BY wake_at LIMIT :limit
 )
-ORDER BY r.wake_at LIMIT :limit;
+ORDER BY row_number() OVER (PARTITION BY w.key ORDER BY r.wake_at), w.key LIMIT :limit;
 
 -- name: due.postgres
-SELECT r.* FROM json_array_elements_text(:workflows) AS w, LATERAL (
-    SELECT * FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now
+SELECT r.* FROM json_array_elements_text(:workflows) WITH ORDINALITY AS w, LATERAL (
+    SELECT * FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now AND place IS NULL
     ORDER BY wake_at LIMIT :limit FOR UPDATE SKIP LOCKED
 ) AS r
-ORDER BY r.wake_at LIMIT :limit;
+ORDER BY row_number() OVER (PARTITION BY w.ordinality ORDER BY r.wake_at), w.ordinality LIMIT :limit;
 
 -- name: due_unlocked.postgres
-SELECT r.* FROM json_array_elements_text(:workflows) AS w, LATERAL (
-    SELECT *, xmin FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now
+SELECT r.* FROM json_array_elements_text(:workflows) WITH ORDINALITY AS w, LATERAL (
+    SELECT *, xmin FROM tarry.runs WHERE workflow = w.value COLLATE "C" AND wake_at <= :now AND place IS NULL
     ORDER BY wake_at LIMIT :limit
 ) AS r
-ORDER BY r.wake_at LIMIT :limit;
+ORDER BY row_number() OVER (PARTITION BY w.ordinality ORDER BY r.wake_at), w.ordinality LIMIT :limit;
 
 -- name: next_due
+-- Of the runs with no place, the first of those with one, and of the posts that expire.
 SELECT
-    (SELECT min((SELECT min(wake_at) FROM tarry.runs WHERE workflow = w.value AND wake_at IS NOT NULL))
-     FROM json_each(:workflows) AS w),
-    (SELECT min(expires_at) FROM tarry.held);
+    min((SELECT min(wake_at) FROM tarry.runs WHERE workflow = w.value AND wake_at IS NOT NULL AND place IS NULL)),
+    min((SELECT min(place) FROM tarry.runs WHERE workflow = w.value AND wake_at IS NOT NULL AND place IS NOT NULL)),
+    (SELECT min(expires_at) FROM tarry.held)
+FROM json_each(:workflows) AS w;
 
 -- name: untried
 -- Stalled runs that a worker has yet to try, as it arrived after they were last offered.
@@ -41,7 +44,10 @@ WHERE (
 
 -- name: due_count
 SELECT count(*) FROM (
-    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
+    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now AND place IS NULL
+    UNION ALL
+    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at IS NOT NULL AND place IS NOT NULL
+    LIMIT :limit
 ) AS due;
 
 -- name: alerted
@@ -59,6 +65,9 @@ SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at L
 
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;
+
+-- name: last_arrival
+SELECT value FROM tarry.counters WHERE name = 'workers';
 
 -- name: leased_workers
 SELECT id, host, pid FROM tarry.workers WHERE lease_until > :now ORDER BY started_at, id;

@@ -48,10 +48,13 @@ SELECT
     (SELECT count(*) FROM (
         SELECT 1 FROM tarry.runs WHERE status = 'stalled' AND workflow = :workflow LIMIT :limit
     ) AS stalled),
-    (SELECT count(*) FROM (
-        SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now LIMIT :limit
-    ) AS due),
-    (SELECT min(wake_at) FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now);
+    count(*), min(wake_at)
+FROM (
+    SELECT wake_at FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now AND place IS NULL
+    UNION ALL
+    SELECT wake_at FROM tarry.runs WHERE workflow = :workflow AND wake_at IS NOT NULL AND place IS NOT NULL
+    LIMIT :limit
+) AS due;
 
 -- name: count_owned
 SELECT count(*) FROM (SELECT 1 FROM tarry.runs WHERE owner = :worker LIMIT :limit) AS sample;

@@ -75,7 +75,8 @@ def read(
 def _load(connection: sqlite3.Connection, load: Load, now: Callable[[], int]) -> list[Values]:
     table, column, keys = load.table, load.column, load.keys
     if column in SEARCHES:
-        return read(connection, *load.as_search(now))
+        query, each = load.as_search(now)
+        return [row for parameters in each for row in read(connection, query, parameters)]
     columns = table.__struct_fields__[: table.key_width] if column is None else (column,)
     verb, more = (
         ("select", ()) if load.at_most_bytes is None else ("measure", (load.at_most_bytes,))

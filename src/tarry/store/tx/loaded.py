@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tarry.store.rows import Row, Values
-from tarry.store.tx.operations import SEARCHES
+from tarry.store.tx.operations import DUE, HOLDING, SEARCHES
 
 R = TypeVar("R", bound=Row)
 # A table, and how its rows are looked up: by key (None), by one column, or by a search.
@@ -56,10 +56,11 @@ class Loaded:
             known.update(dict.fromkeys(asked))
             known.update((table.key_of(values), values) for values in rows)
             return
-        groups: dict[Any, list[Any]] = {value: [] for value in asked}
-        place = None if column in SEARCHES else table.__struct_fields__.index(column)
+        groups: dict[Any, list[Any]] = defaultdict(list)
+        place = 0 if column in SEARCHES else table.__struct_fields__.index(column)
         for values in rows:
             known[table.key_of(values)] = values
-            value = next(iter(groups)) if place is None else values[place]
-            groups[value].append(table.key_of(values))
-        self._found.update(((lookup, value), keys) for value, keys in groups.items())
+            groups[None if column == DUE else values[place]].append(table.key_of(values))
+        for value in asked:
+            group = None if column == DUE else value[0] if column == HOLDING else value
+            self._found[lookup, value] = groups[group]

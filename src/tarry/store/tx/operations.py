@@ -24,12 +24,13 @@ class Load(Struct, gc=False):
     # With this, a row's last column is None if it is longer, and its length follows it.
     at_most_bytes: int | None = None
 
-    def as_search(self, now: Callable[[], int]) -> tuple[str, dict[str, Any]]:
-        """The query and its parameters."""
-        ((first, second),) = self.keys
+    def as_search(self, now: Callable[[], int]) -> tuple[str, list[dict[str, Any]]]:
+        """The query, and its parameters for each key."""
         if self.column == DUE:
-            return DUE, {"workflows": json.dumps(first), "limit": second, "now": now()}
-        return f"{self.table.table}_{HOLDING}", {"owner": first, "bytes": second}
+            ((workflows, limit),) = self.keys
+            return DUE, [{"workflows": json.dumps(workflows), "limit": limit, "now": now()}]
+        each = [{"owner": owner, "bytes": data} for owner, data in self.keys]
+        return f"{self.table.table}_{HOLDING}", each
 
 
 class Write(Struct, gc=False):

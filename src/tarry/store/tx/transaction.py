@@ -9,7 +9,7 @@ from tarry.errors import StoreError, TarryError
 from tarry.store.rows import UNLOCKED
 from tarry.store.tx.bulk import Bulk, Exchange
 from tarry.store.tx.loaded import Known, Loaded, Lookup
-from tarry.store.tx.operations import SEARCHES, Load, Write
+from tarry.store.tx.operations import DUE, Load, Write
 from tarry.store.tx.own_rows import OwnRows
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -76,7 +76,7 @@ class Transaction:
                 locked_rank = max(locked_rank, rank)
                 if column is None:
                     self._locks.setdefault(lookup, {}).update(dict.fromkeys(keys))
-            if column in SEARCHES:
+            if column == DUE:
                 for search in keys:  # each is a query of its own
                     loaded.add(lookup, [search], (yield Load(table, column, [search], in_order)))
             elif table.holds_events and column is None:

@@ -80,8 +80,8 @@ class Tx:
     def holding(self, table: type[R], owner: str, data: bytes) -> list[R]:
         """Some of a run's or a token's rows whose events hold these bytes. It reads them all."""
         self.get_all(table, self._loaded.want_found(table, HOLDING, (owner, data)))
-        rows = filter(None, self.rows[table].values())
-        return [row for row in rows if (each := astuple(row))[0] == owner and data in each[-1]]
+        rows = (row for key, row in self.rows[table].items() if row and key[0] == owner)
+        return [row for row in rows if data in astuple(row)[-1]]
 
     def has_added(self, table: type[Row], key: Any) -> bool:
         return self.rows[table].get(key) is not None

@@ -76,12 +76,22 @@ class StreamWritten(Notice):
     """The key is the id of the stream's run."""
 
 
-class PermitFreed(Notice):
-    """A limited step that the worker waits for may have a permit free."""
+class WorkQueued(Notice):
+    """A step waits only for a slot."""
 
-    @staticmethod
-    def key_for(worker: str, step: str) -> str:
-        return short_hash(worker + step)
+
+class LimitReady(Notice):
+    """A limit will have work to admit sooner than it said."""
+
+    at: int | None = None
+
+
+class WorkCalledOff(Notice):
+    """A queued step that the worker runs is no longer wanted. The key is that worker's id."""
+
+
+class ScheduleChanged(Notice):
+    """One may tick sooner than it would have."""
 
 
 class WorkersChanged(Notice):

@@ -60,6 +60,10 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
     for event in log:
         time = event.time
         match event:
+            case events.StepQueued():
+                step = lane(event.op, "step", event.name)
+                step.finish(time)
+                step.begin("backoff", f"queued for {event.limit or event.queue}", time)
             case events.StepStarted():
                 step = lane(event.op, "step", event.name)
                 if step.bars and step.bars[-1].tone == "running":

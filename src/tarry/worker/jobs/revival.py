@@ -7,7 +7,7 @@ import anyio
 
 from tarry.actors.run.cycle import Phase
 from tarry.model import bounds
-from tarry.store.rules.ownership import TakeStalled
+from tarry.store.rules.ownership import TakeThese
 from tarry.store.store import Store
 from tarry.worker.jobs.wakeup import Wakeup
 from tarry.worker.lease import Lease
@@ -56,7 +56,7 @@ class Revival:
         rows = await store.read("untried", workflow=workflow, arrival=arrival, limit=limit)
         if not rows:
             return False
-        taken = await store.call(TakeStalled(store.id, [run_id for (run_id,) in rows]))
+        taken = await store.call(TakeThese(store.id, [run_id for (run_id,) in rows]))
         for each in taken:
             store.soon(residents.take_in, each)  # a body cannot run inside this task
         with anyio.move_on_after(_PATIENCE_SECONDS):

@@ -1,45 +1,65 @@
-"""The job that starts a scheduled workflow at its ticks. The store lets one worker win each."""
+"""The job that starts the runs of schedules, for the workflows that this worker has."""
 
-from typing import Any
+import asyncio
+import json
+import os
+from collections.abc import Iterable
 
-from tarry.runtime.definitions import Workflow
-from tarry.store.rules.starting import Start, Tick
+from tarry import logs
+from tarry.errors import StoreError
+from tarry.model import bounds, ids
+from tarry.model.commands import ENTROPY_BYTES
+from tarry.store.rules.scheduling import CLOCK_SLACK, Seed, Tick
 from tarry.store.store import Store
+from tarry.store.waking.notices import EVERYONE, ScheduleChanged
 from tarry.worker.jobs.wakeup import Wakeup
 from tarry.worker.lease import Lease
 from tarry.worker.outfitter import Outfitter
 
-_LOOK_SECONDS = 60
-
 
 class Scheduler:
     def __init__(
-        self, store: Store, workflow: Workflow[..., Any], lease: Lease, outfitter: Outfitter
+        self, store: Store, workflows: Iterable[str], lease: Lease, outfitter: Outfitter
     ) -> None:
-        assert workflow.schedule is not None
-        self._store = store
-        self._workflow = workflow
-        self._schedule = workflow.schedule
-        self._lease = lease
+        self._store, self._workflows, self._lease = store, workflows, lease
         self._outfitter = outfitter
-        self._wakeup = Wakeup(store.clock)
-        self._next_tick = 0
-
-    async def tick(self) -> None:
-        schedule, now = self._schedule, self._store.clock.now()
-        if now >= self._next_tick and not self._lease.is_draining:
-            start = Start(self._workflow.new_run((), {}, now))
-            self._outfitter.place(start)
-            # Under its oldest name, so that workers from before a rename share each tick.
-            schedule_id = f"{self._workflow.names[-1]} {schedule.line} {schedule.zone.key}"
-            await self._store.call(Tick(schedule_id, schedule.latest(now), start))
-            self._next_tick = schedule.next_after(now)
+        self.wakeup = Wakeup(store.clock)
+        store.switchboard.listen(ScheduleChanged, EVERYONE, lambda _: self.wakeup.now())
 
     async def serve(self) -> None:
+        while not self._lease.is_draining:
+            if not await self.tick():
+                await self.wakeup.wait(self._store.backend.doorbell.poll_seconds)
+
+    async def tick(self) -> bool:
+        """Whether there may be more to do."""
+        store, most = self._store, bounds.TICKS
+        rows = await store.read("next_ticks", workflows=json.dumps([*self._workflows]))
+        now, due = store.clock.now(), dict[str, str]()  # each with its workflow
+        if rows and (rows[0][2] or 0) > now + CLOCK_SLACK:
+            ahead = await store.read("schedules_checked_after", after=now + CLOCK_SLACK, limit=most)
+            due |= {name: "" for (name,) in ahead}
+        for workflow, next_at, _ in rows:
+            if next_at is not None and next_at <= now:
+                names = await store.read("schedules_due", workflow=workflow, now=now, limit=most)
+                due |= {name: workflow for (name,) in names}
+            elif next_at is not None:
+                self.wakeup.by(next_at)
+        ticks, placed = [], 0
+        for name, workflow in () if self._lease.is_draining else due.items():
+            owner = self._outfitter.owner_for(workflow, placed)
+            placed += owner is not None
+            ticks.append(
+                self._call(Tick(name, Seed(ids.new_id(now), os.urandom(ENTROPY_BYTES), owner)))
+            )
+        return bool(ticks) and all(await asyncio.gather(*ticks))
+
+    async def _call(self, tick: Tick) -> bool:
         try:
-            while not self._lease.is_draining:
-                await self.tick()
-                self._wakeup.by(self._next_tick)
-                await self._wakeup.wait(_LOOK_SECONDS)
-        finally:
-            self._wakeup.cancel()
+            await self._store.call(tick)
+        except StoreError:
+            raise
+        except Exception as error:  # such as a time zone that this machine lacks
+            logs.error("tick_failed", error, schedule=tick.name)
+            return False
+        return True

@@ -11,6 +11,11 @@ class Wakeup:
         self._event = asyncio.Event()
         self._alarm: Alarm | None = None
         self._alarm_at: int | None = None
+        self._is_waiting = False
+
+    @property
+    def is_asleep(self) -> bool:
+        return self._is_waiting and not self._event.is_set()
 
     def now(self) -> None:
         self._event.set()
@@ -31,8 +36,10 @@ class Wakeup:
 
     async def wait(self, poll_seconds: float) -> None:
         poll = asyncio.get_running_loop().call_later(poll_seconds, self._event.set)
+        self._is_waiting = True
         try:
             await self._event.wait()
         finally:
+            self._is_waiting = False
             poll.cancel()
         self._event.clear()

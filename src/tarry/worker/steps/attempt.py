@@ -4,21 +4,28 @@ import asyncio
 import inspect
 from collections.abc import Callable
 from types import FrameType
+from typing import Protocol
 
 from tarry.model import events
 from tarry.model.clock import SECOND
 from tarry.model.deaths import NO_DEATHS, CutOffs
+from tarry.model.queued import RunContext
 from tarry.runtime.current import StepScope, step_scope
 from tarry.runtime.specs import CallForm, needs_its_body
-from tarry.runtime.steps import StepCall
+from tarry.runtime.steps import Call
 from tarry.worker import forks
 from tarry.worker.steps.dock import Seat
-from tarry.worker.steps.gates import Gate
 from tarry.worker.steps.outcomes import Ended, Outcome, Stop
 from tarry.worker.steps.outlet import Outlet
 from tarry.worker.steps.runner import Runner
 
 _ALL_ATTEMPTS = 2**31
+
+
+class Place(Protocol):
+    turnover: int
+
+    def give_back(self) -> None: ...
 
 
 class Attempt:
@@ -31,8 +38,8 @@ class Attempt:
     def __init__(
         self,
         runner: Runner,
-        call: StepCall,
-        gate: Gate | None,
+        call: Call,
+        gate: Place | None,
         on_outcome: Callable[["Attempt"], None],
         reserved_at: int,
         is_last: bool = False,
@@ -68,9 +75,21 @@ class Attempt:
         seconds = (self._runner.clock.now() - self.reserved_at) / SECOND
         return self.step.timeout is not None and seconds > self.step.timeout
 
-    def launch(self, call: StepCall, scope: StepScope) -> None:
-        self._scope, self.is_in_a_thread = scope, False
-        scope.outlet = self.outlet = Outlet(self._runner.store, scope.run_id, scope.step_id)
+    def launch(self, call: Call, run_id: str, run: RunContext, author: str) -> None:
+        step_id, self.is_in_a_thread = f"{run_id}.{call.log}.{call.op}", False
+        scope = self._scope = StepScope(
+            run_id,
+            step_id,
+            call.step.name,
+            call.attempt,
+            call.started_at,
+            run.workflow,
+            run.started_at,
+            author,
+            run.trace,
+            run.scheduled_for,
+        )
+        scope.outlet = self.outlet = Outlet(self._runner.store, run_id, step_id, author)
         self._task = self._runner.start(self, self._run(call.form, call.arguments, scope))
 
     def stop(self, why: Stop) -> None:
@@ -96,18 +115,20 @@ class Attempt:
         """It counts for nothing now. If it is running it goes on, but may write nothing more."""
         if self._task is None:
             return self._free_slot()
-        self._scope.worker_id = ""
+        self._scope.author = ""
         self.outlet.disown()
 
     def leave_slot_to_thread(self) -> Callable[[], None]:
         gate, self._gate = self._gate, None
         assert gate is not None
+        gate.turnover += 1
         return gate.give_back
 
     def _free_slot(self) -> None:
         if self.seat is not None:
             self._runner.dock.leave(self.seat)
         if self._gate is not None:
+            self._gate.turnover += 1
             self._gate.give_back()
             self._gate = None
 

@@ -1,15 +1,9 @@
-"""What a step needs before it may start: a slot of its worker, and any permit of its limits."""
+"""What a step needs of its worker before it may start: a slot, and any thread or process."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from tarry.model.clock import Alarm
-from tarry.runtime.specs import StepSpec
-from tarry.store.rules.permits import Grant, SetPermits
-from tarry.store.store import Store
-from tarry.store.waking.notices import PermitFreed
+from tarry.model.lines import Slot
 
 Waiter = Callable[[], None]  # wakes whoever waits
 
@@ -17,8 +11,11 @@ Waiter = Callable[[], None]  # wakes whoever waits
 class Gate:
     """Hands out places in turn, so that a run with many steps cannot shut out the others."""
 
+    turnover = 0  # attempts that have ended
+    is_congested = False  # so steps wait for it in the store
+
     def __init__(self, places: int) -> None:
-        self._free = places
+        self.places = self._free = places
         self._waiting: dict[Waiter, int] = {}  # and how many more each wants
         self._kept: dict[Waiter, int] = {}
 
@@ -38,13 +35,18 @@ class Gate:
             self.give_back(kept - wanted)
         return min(kept + free, wanted)
 
+    @property
+    def lacks_only_slots(self) -> bool:
+        return True
+
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._waiting)
+
     def take_if_free(self) -> bool:
         is_free = self._free > 0
         self._free -= is_free
         return is_free
-
-    def is_open_to(self, waiter: Waiter) -> bool:
-        return waiter not in self._waiting
 
     def give_back(self, places: int = 1) -> None:
         self._free += self._share(places) if self._waiting else places
@@ -76,6 +78,7 @@ class ThreadGate(Gate):
     """A gate whose places are threads or processes, each with a slot that goes with it."""
 
     def __init__(self, slots: Gate, threads: int) -> None:
+        self.places = min(threads, slots.places)
         self._slots = slots
         self._threads = Gate(threads)
         self._overdrawn = 0
@@ -88,14 +91,17 @@ class ThreadGate(Gate):
             self._threads.give_back(threads - taken)
         return taken
 
-    def is_open_to(self, waiter: Waiter) -> bool:
-        return self._threads.is_open_to(waiter) and self._slots.is_open_to(
-            _ForAThread(self, waiter)
-        )
-
     def give_back(self, places: int = 1) -> None:
         self._slots.give_back(places)
         self.lend(places)
+
+    @property
+    def lacks_only_slots(self) -> bool:
+        return self._threads._free > 0 or bool(self._threads._kept)
+
+    @property
+    def is_waited_for(self) -> bool:
+        return self._threads.is_waited_for or self._slots.is_waited_for
 
     def lend(self, threads: int = 1) -> None:
         repaid = min(threads, self._overdrawn)
@@ -107,92 +113,15 @@ class ThreadGate(Gate):
         self._overdrawn += not self._threads.take_if_free()
 
 
-class LimitedGate(Gate):
-    """A gate whose places are permits from the store, each with a slot that goes with it."""
-
-    def __init__(self, store: Store, slots: Gate, step: StepSpec) -> None:
-        super().__init__(0)
-        self._store = store
-        self._slots = slots
-        self._step = step
-        self._using = 0
-        self._asking = False
-        self._ask_again = False
-        self._refused = False  # the store had no more, and sends a notice when it may have
-        self._timers: list[Alarm | asyncio.TimerHandle] = []
-        key = PermitFreed.key_for(store.id, step.full_name)
-        store.switchboard.listen(PermitFreed, key, lambda _: self._ask_soon())
-
-    def take(self, waiter: Waiter, wanted: int) -> int:
-        taken = super().take(waiter, wanted)
-        if (taken < wanted and not self._refused) or (self._refused and not self._waiting):
-            self._ask_soon()
-        return taken
-
-    def give_back(self, places: int = 1) -> None:
-        self._using -= places
-        self._slots.give_back(places)
-        if self._step.concurrency is not None:
-            self._ask_soon()
-
-    def _ask_soon(self) -> None:
-        self._ask_again = True
-        if not self._asking and not self._store.closed:
-            self._asking = True
-            self._store.loop.call_soon(self._ask)
-
-    def _ask(self) -> None:
-        self._ask_again = False
-        for timer in self._timers:
-            timer.cancel()
-        step = self._step
-        most = min(step.concurrency or 1000, step.rate.starts if step.rate else 1000)
-        wanted = 0
-        for more in self._waiting.values():
-            if (wanted := min(wanted + more, most)) == most:
-                break
-        # Slots first, and only for the moment: a permit that waited for one would upset the rate.
-        slots = self._slots.take(self._ask_soon, wanted)
-        request = SetPermits(
-            self._store.id, step.full_name, step.concurrency, step.rate, self._using, slots
-        )
-        self._store.submit(request, partial(self._answered, slots))
-
-    def _answered(self, slots: int, answer: Grant | Exception) -> None:
-        grant = Grant(0, None) if isinstance(answer, Exception) else answer
-        self._asking = False
-        self._refused = grant.permits < slots or isinstance(answer, Exception)
-        self._using += grant.permits
-        if self._refused:
-            self._slots.take(self._ask_soon, 0)
-            self._slots.give_back(slots - grant.permits)
-            store = self._store
-            self._timers = [store.loop.call_later(store.switchboard.poll_seconds, self._ask_soon)]
-            if grant.retry_at is not None:
-                self._timers.append(store.clock.call_at(grant.retry_at, self._ask_soon))
-        if unwanted := self._share(grant.permits):
-            self.give_back(unwanted)
-        # After a refusal a notice or a timer asks again; for want of a slot, the slots' gate does.
-        will_be_woken = self._refused or not self._slots.is_open_to(self._ask_soon)
-        if self._ask_again or (self._waiting and not will_be_woken):
-            self._ask_soon()
-
-
 class Gates:
-    """A worker's slots, threads and processes, and one more gate for each step with a limit."""
+    """A worker's slots, threads and processes."""
 
-    def __init__(self, store: Store, slots: int, threads: int, processes: int) -> None:
-        self._store = store
+    def __init__(self, slots: int, threads: int, processes: int) -> None:
         self.slots = Gate(slots)
         self.threads = ThreadGate(self.slots, threads)
         self.processes = ThreadGate(self.slots, processes)
-        self.unlimited = self.slots, self.threads, self.processes
-        self._limited: dict[str, LimitedGate] = {}
-
-    def of(self, step: StepSpec) -> Gate:
-        own = self.processes if step.address else self.slots if step.is_async else self.threads
-        if not step.is_limited:
-            return own
-        if step.full_name not in self._limited:
-            self._limited[step.full_name] = LimitedGate(self._store, own, step)
-        return self._limited[step.full_name]
+        self.of: dict[str, Gate] = {
+            Slot.LOOP: self.slots,
+            Slot.THREAD: self.threads,
+            Slot.PROCESS: self.processes,
+        }

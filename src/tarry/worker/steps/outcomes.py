@@ -10,7 +10,7 @@ from tarry.model.deaths import CutOffs
 from tarry.runtime.retries import Judgement
 from tarry.runtime.specs import StepSpec
 
-Outcome = events.StepCompleted | events.StepFailed | events.StepRetrying
+Outcome = events.StepOutcome
 
 
 class Stop(enum.Enum):

@@ -31,13 +31,14 @@ class Outlet:
     _timer: asyncio.TimerHandle | None = None
     _saving: asyncio.Task[None] | None = None
 
-    def __init__(self, store: Store, run_id: str, step_id: str) -> None:
-        self._store, self._run_id, self._step_id = store, run_id, step_id
+    def __init__(self, store: Store, run_id: str, step_id: str, name: str) -> None:
+        self._store, self._run_id, self._step_id, self._name = store, run_id, step_id, name
         self._writers: dict[Stream, Writer] = {}
 
     @property
     def author(self) -> Author:
-        self._author = self._author or Author(self._store, self._run_id, self._step_id)
+        if self._author is None:
+            self._author = Author(self._store, self._run_id, self._step_id, self._name)
         return self._author
 
     # From the step, in any thread.

@@ -26,9 +26,9 @@ class Mark(NamedTuple):
 class Author:
     """An attempt's way to the store. An outage there costs the step no retry."""
 
-    def __init__(self, store: Store, run_id: str, step_id: str) -> None:
+    def __init__(self, store: Store, run_id: str, step_id: str, name: str) -> None:
         self.store, self.run_id, self.step_id = store, run_id, step_id
-        self.worker = store.id
+        self.worker = name
         self._unanswered: list[WriteStream | SaveCheckpoint] = []
 
     def disown(self) -> None:

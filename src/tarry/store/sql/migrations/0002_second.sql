@@ -66,3 +66,59 @@ CREATE TABLE tarry.checkpoints (
     value BYTEA NOT NULL,
     PRIMARY KEY (run_id, step_id)
 );
+
+ALTER TABLE tarry.workers RENAME COLUMN limits TO packed_duties;
+UPDATE tarry.workers SET packed_duties = '{}';
+
+ALTER TABLE tarry.runs ADD COLUMN place TEXT COLLATE "C";
+DROP INDEX tarry."runs_due";
+CREATE INDEX runs_due ON tarry.runs (workflow, wake_at) WHERE wake_at IS NOT NULL AND place IS NULL;
+CREATE INDEX runs_in_line ON tarry.runs (workflow, place) WHERE wake_at IS NOT NULL AND place IS NOT NULL;
+
+CREATE TABLE tarry.work (
+    run_id TEXT COLLATE "C" NOT NULL,
+    name TEXT COLLATE "C" NOT NULL,
+    route TEXT COLLATE "C" NOT NULL,
+    place TEXT COLLATE "C" NOT NULL,
+    since BIGINT NOT NULL,
+    manner TEXT COLLATE "C" NOT NULL,
+    limit_name TEXT COLLATE "C",
+    limit_line TEXT COLLATE "C",
+    line TEXT COLLATE "C",
+    worker TEXT COLLATE "C",
+    called BIGINT NOT NULL,
+    sharers BIGINT NOT NULL,
+    packed_call BYTEA,
+    PRIMARY KEY (run_id, name)
+);
+CREATE INDEX work_in_line ON tarry.work (line, place) WHERE line IS NOT NULL;
+CREATE INDEX work_by_manner ON tarry.work (manner, since);
+CREATE INDEX work_of_worker ON tarry.work (worker) WHERE worker IS NOT NULL;
+
+CREATE TABLE tarry.terms (name TEXT COLLATE "C" PRIMARY KEY, packed BYTEA NOT NULL) WITHOUT ROWID;
+
+-- A step's recent starts still count towards its rate.
+ALTER TABLE tarry.limits RENAME COLUMN step TO line;
+ALTER TABLE tarry.limits RENAME COLUMN usage TO packed_usage;
+ALTER TABLE tarry.limits ADD COLUMN name TEXT COLLATE "C" NOT NULL DEFAULT '';
+ALTER TABLE tarry.limits ADD COLUMN per TEXT COLLATE "C";
+ALTER TABLE tarry.limits ADD COLUMN workflow TEXT COLLATE "C" NOT NULL DEFAULT '';
+ALTER TABLE tarry.limits ADD COLUMN ready_at BIGINT;
+ALTER TABLE tarry.limits ADD COLUMN checked_at BIGINT;
+UPDATE tarry.limits SET name = 'step/' || line, line = '#step/' || line;
+CREATE INDEX limits_of_name ON tarry.limits (name, line);
+CREATE INDEX limits_ready ON tarry.limits (workflow, ready_at) WHERE ready_at IS NOT NULL;
+CREATE INDEX limits_checked ON tarry.limits (checked_at) WHERE checked_at IS NOT NULL;
+
+ALTER TABLE tarry.schedules RENAME COLUMN last_tick TO seen_upto;
+ALTER TABLE tarry.schedules ADD COLUMN workflow TEXT COLLATE "C" NOT NULL DEFAULT '';
+ALTER TABLE tarry.schedules ADD COLUMN next_at BIGINT;
+ALTER TABLE tarry.schedules ADD COLUMN checked_at BIGINT;
+ALTER TABLE tarry.schedules ADD COLUMN declared_by BIGINT;
+ALTER TABLE tarry.schedules ADD COLUMN last_run_id TEXT;
+ALTER TABLE tarry.schedules ADD COLUMN last_ticks_run_id TEXT;
+ALTER TABLE tarry.schedules ADD COLUMN pruned_upto BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tarry.schedules ADD COLUMN packed_plan BYTEA;
+CREATE INDEX schedules_due ON tarry.schedules (workflow, next_at) WHERE next_at IS NOT NULL;
+CREATE INDEX schedules_checked ON tarry.schedules (checked_at) WHERE checked_at IS NOT NULL;
+CREATE INDEX schedules_declared ON tarry.schedules (declared_by) WHERE declared_by IS NOT NULL;

@@ -6,8 +6,8 @@ import pytest
 
 import tarry
 from tarry.model.clock import to_datetime, to_micros
-from tarry.runtime.cron import Schedule
-from tarry.store.rules.starting import Tick
+from tarry.model.cron import by_cron
+from tarry.store.rules.scheduling import Tick
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Note, disturb, listed, on_clock, several
@@ -54,11 +54,11 @@ async def pass_the_hour(clock, hour, workers):
 
 async def test_each_tick_starts_one_run_however_many_workers_are_up(hourly, clock, timed):
     async with several(timed, 3) as workers:
-        met = disturb(workers[0], Tick, ["lose", "fail"])
+        mets = [disturb(each, Tick, ["lose", "fail"]) for each in workers]
         for hour in (13, 14, 15):
             await pass_the_hour(clock, hour, 3)
         assert await started() == ["13:00", "14:00", "15:00"]
-        assert met == ["lose", "fail"]
+        assert ["lose", "fail"] in mets
 
 
 async def test_after_downtime_only_the_latest_missed_tick_runs(hourly, clock, timed):
@@ -66,7 +66,7 @@ async def test_after_downtime_only_the_latest_missed_tick_runs(hourly, clock, ti
         assert await started() == []
     clock.move_to(to_micros(NOON + timedelta(hours=5, minutes=30)))
     async with several(timed, 2):
-        assert await started() == ["17:30"]
+        assert await until(started) == ["17:30"]
     async with timed():
         assert await started() == ["17:30"]
         await pass_the_hour(clock, 18, 1)
@@ -120,7 +120,7 @@ async def test_ticks_are_right_across_both_dst_changes(wf, line, begin, hours, e
     ],
 )
 def test_a_worker_that_starts_during_a_dst_change_agrees_on_the_ticks(line, zone, change):
-    schedule, change = Schedule(line, zone), datetime.fromisoformat(change)
+    schedule, change = by_cron(line, zone), datetime.fromisoformat(change)
     ticks = [schedule.next_after(to_micros(change - timedelta(days=2)))]
     while ticks[-1] < to_micros(change + timedelta(hours=3)):
         ticks.append(schedule.next_after(ticks[-1]))
@@ -140,5 +140,5 @@ def test_a_worker_that_starts_during_a_dst_change_agrees_on_the_ticks(line, zone
     ],
 )
 def test_the_latest_tick_is_found_however_long_ago(line, now, latest):
-    found = Schedule(line, "UTC").latest(to_micros(datetime.fromisoformat(now)))
+    found = by_cron(line, "UTC").latest(to_micros(datetime.fromisoformat(now)))
     assert to_datetime(found) == datetime.fromisoformat(latest)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 import tarry
-from tarry.store.rules.permits import SetPermits
+from tarry.store.rules.dispatch import Admit, FinishStep, TakeSteps
 from tarry.store.rules.starting import Start
 from tarry.testing.virtual_clock import VirtualClock
 from tests.support.composing import Latch, cancellation, disturb, on_clock, several
@@ -38,7 +38,8 @@ async def test_a_limit_of_three_is_reached_and_never_exceeded_by_four_workers(wf
     fan = fan_out(wf, limited)
     async with several(worker, 4) as workers:
         for each in workers:
-            disturb(each, SetPermits, fates * 5)
+            for kind in Admit, TakeSteps, FinishStep:
+                disturb(each, kind, fates * 5)
         runs = [await start_on(each, fan, 5) for each in workers]
         await latch.reached(3)
         latch.open()
@@ -109,24 +110,6 @@ async def test_a_run_that_is_stopped_in_the_queue_leaks_no_permit(wf, worker, st
         assert await result(await start_on(one, fan, 2)) == 2
         await cancellation(quitter)
     assert latch.arrivals == 3
-
-
-async def test_a_wish_made_while_the_queue_is_being_left_is_not_forgotten(wf, worker):
-    @wf.step(concurrency=1)
-    async def limited() -> None: ...
-
-    async with worker() as one:
-        gate, waiter = one.supervisor.gates.of(limited), (woken := asyncio.Event()).set
-        met = disturb(one, SetPermits, ["fail"])
-        one.store.backend.doorbell.poll_seconds = 3600
-        gate.take(waiter, 1)
-        await until(lambda: met)
-        gate.take(waiter, 0)
-        woken.clear()
-        await asyncio.sleep(0)  # the store is being told that no permit is wanted
-        gate.take(waiter, 1)
-        await until(woken.is_set)
-        assert gate.take(waiter, 1) == 1
 
 
 async def test_a_step_in_back_off_holds_no_permit(wf, worker):
