@@ -4,6 +4,7 @@ The store must be empty. The parts are backlog, turns, schedules and steps.
 """
 
 import asyncio
+import logging
 import statistics
 import subprocess
 import sys
@@ -96,6 +97,7 @@ async def backlog(store: str) -> None:
                 return limit.waiting >= 100 * keys - 100 and not worker.supervisor.residents.busy
 
             await until(has_settled)
+            await asyncio.sleep(5)
             own = psutil.Process().memory_info().rss / 2**20
         async with tarry.Worker(wf, store):
             times = []
@@ -207,5 +209,6 @@ async def steps(store: str) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     for part in sys.argv[2:] or ["steps", "turns", "schedules", "backlog"]:
         uvloop.run(globals()[part](sys.argv[1]))

@@ -460,3 +460,32 @@ async def test_a_step_that_was_given_up_does_not_hold_up_a_cancel(wf, worker, do
         await cancellation(run)
         assert done == []
         latch.open()
+
+
+async def test_a_cancel_ends_a_failing_group_whose_cancellable_clean_up_was_cut_off(wf, worker):
+    latch = Latch()
+
+    @wf.step(cancellable=True)
+    async def clean_up() -> None:
+        await latch.hold()
+
+    async def guarded():
+        try:
+            await tarry.sleep("1d")
+        finally:
+            await clean_up()
+
+    @wf.workflow
+    async def flow() -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(guarded())
+            await asyncio.sleep(0)
+            raise ValueError
+
+    async with worker() as doomed:
+        run = await tarry.start(flow)
+        await latch.reached()
+        await doomed.supervisor.abort()
+        await run.cancel()
+    async with worker():
+        await cancellation(run)

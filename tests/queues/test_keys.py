@@ -16,6 +16,7 @@ from tarry.model import bounds
 from tarry.model.clock import SECOND
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
+from tarry.worker import residents
 from tests.support.composing import failure, on_clock, several
 from tests.support.queues import until_nothing_is_left, until_waiting
 from tests.support.waiting import result, types, until, until_logged
@@ -333,3 +334,15 @@ async def test_two_builds_that_queue_a_step_differently_still_get_it_done(worker
     gate.let_out()
     async with worker(new, build="new", queues=["gpu"]), worker(old, build="old"):
         await result(await tarry.start(fan, [*"abc"]))
+
+
+@pytest.mark.parametrize("max_resident", [1000])
+async def test_a_body_with_many_steps_in_line_leaves_memory(wf, worker, gate, store, monkeypatch):
+    monkeypatch.setattr(residents, "_LEAST_REST_SECONDS", 0)
+    fan = held(wf, gate, concurrency=1)
+    async with worker() as one:
+        many, few = await tarry.start(fan, ["a"] * 10), await tarry.start(fan, ["b"])
+        await until_waiting(store, 10)
+        await until(lambda: [*one.supervisor.residents.by_id] == [few.run_id])
+        gate.let_out()
+        await result(many)

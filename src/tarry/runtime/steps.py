@@ -186,6 +186,9 @@ class StepCalls:
         else:
             call.forgiven += event.cut_offs is not None
             call.cut_offs = event.cut_offs or NO_CUT_OFFS
+        # A cancel gave it up, and may not reach its task: a failing group cancels only once.
+        if call.abandoned and self._journal.format > 1 and self._journal.is_awaited(call.future):
+            call.future.cancel()
         self._needs_another_look(call)
 
     def _needs_another_look(self, call: StepCall) -> None:

@@ -1,5 +1,6 @@
 """The runs that a worker has in memory, and which of them go when there are too many."""
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 
@@ -12,6 +13,10 @@ from tarry.store.waking.notices import RunAlert
 from tarry.worker.lease import Lease
 from tarry.worker.progress import Progress
 from tarry.worker.settings import Settings
+
+# A body that waits for many steps is large, and goes once its replay would cost 1% of its rest.
+_MANY_STEPS = 8
+_LEAST_REST_SECONDS, _REST_SECONDS_A_STEP = 3.0, 0.01
 
 
 class Residents:
@@ -36,6 +41,7 @@ class Residents:
         self._idle: OrderedDict[Resident, None] = OrderedDict()
         # Those whose bodies a queued step needs crowd out neither idle runs nor busy ones.
         self._queued: OrderedDict[Resident, None] = OrderedDict()
+        self._large: dict[Resident, asyncio.TimerHandle] = {}
 
     @property
     def is_draining(self) -> bool:
@@ -85,8 +91,13 @@ class Residents:
     def working(self, actor: Resident) -> None:
         self._idle.pop(actor, None)
         self._queued.pop(actor, None)
+        if self._large and (timer := self._large.pop(actor, None)):
+            timer.cancel()
 
-    def resting(self, actor: Resident, *, is_needed: bool) -> None:
+    def resting(self, actor: Resident, open_steps: int, *, is_needed: bool) -> None:
+        if open_steps >= _MANY_STEPS and not is_needed:
+            seconds = max(_LEAST_REST_SECONDS, open_steps * _REST_SECONDS_A_STEP)
+            self._large[actor] = asyncio.get_running_loop().call_later(seconds, actor.evict)
         resting = self._queued if is_needed else self._idle
         resting[actor] = None
         if len(resting) > (bounds.QUEUED_RUNS if is_needed else self._most_idle):

@@ -403,7 +403,7 @@ class RunActor:
         if self._home.is_draining:
             return Cue.EVICT, None
         if not steps.need_a_slot:
-            self._home.resting(self, is_needed=steps.need_their_body)
+            self._home.resting(self, len(self._output.open_steps), is_needed=steps.need_their_body)
         return None
 
     def _report_conflicts(self) -> None:

@@ -34,7 +34,7 @@ class Home(Protocol):
         """None if this worker should not keep the run."""
 
     def working(self, actor: Resident) -> None: ...
-    def resting(self, actor: Resident, *, is_needed: bool) -> None:
+    def resting(self, actor: Resident, open_steps: int, *, is_needed: bool) -> None:
         """If it `is_needed`, a step that waits in the store needs its body."""
 
     def left(self, actor: Resident) -> None: ...

@@ -81,10 +81,8 @@ class Intake:
                 self._something_is_due = True
                 if self._residents.room <= 0:
                     self._progress.on_next(self.wakeup.now)
-                elif (
-                    tried and not took and had_lines >= self._has_lines
-                ):  # another worker has them locked
-                    pause = _RETRY_SECONDS
+                elif tried and not took and had_lines >= self._has_lines:
+                    pause = _RETRY_SECONDS  # another worker has them locked
                 elif took and self._peers.rows:
                     pause = _PEERS_TURN_SECONDS
                 else:
