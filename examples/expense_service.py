@@ -45,8 +45,14 @@ async def pay(expense: Expense) -> None:
     print(f"paying {expense.amount}")
 
 
+def decision_in(request: tarry.WebhookRequest) -> str | None:
+    with suppress(ValueError):  # anyone who has the link can post anything
+        return request.form().get("decision")
+    return None
+
+
 async def next_decision(hook: tarry.Webhook) -> str:
-    while (decision := (request := await hook).form().get("decision")) not in ("yes", "no"):
+    while (decision := decision_in(request := await hook)) not in ("yes", "no"):
         hook.reply(request, tarry.WebhookResponse("Choose yes or no.", 400))
     status_page = f"/expenses/{tarry.get_workflow_metadata().run_id}"
     hook.reply(request, tarry.WebhookResponse(status=303, headers={"Location": status_page}))

@@ -167,7 +167,7 @@ async def test_a_worker_can_be_opened_again_but_not_twice_at_once(wf, double, sq
 @pytest.mark.parametrize(
     ("given", "variable", "file"),
     [
-        (None, "", "tarry.db"),
+        (None, None, "tarry.db"),
         (None, "sqlite:///set.db", "set.db"),
         ("sqlite:///relative.db", "set.db", "relative.db"),
         ("sqlite:///{folder}/absolute.db", "", "absolute.db"),
@@ -176,10 +176,21 @@ async def test_a_worker_can_be_opened_again_but_not_twice_at_once(wf, double, sq
 )
 async def test_each_way_to_name_a_store(tmp_path, monkeypatch, given, variable, file):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("TARRY_STORE", variable)
+    monkeypatch.delenv("TARRY_STORE", raising=False)
+    if variable is not None:
+        monkeypatch.setenv("TARRY_STORE", variable)
     async with tarry.connect(given and given.format(folder=tmp_path)):
         assert [path.name for path in tmp_path.glob("*.db")] == [file]
     assert stat.S_IMODE((tmp_path / file).stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("blank", ["", " \n"])
+async def test_an_empty_variable_is_refused_and_makes_no_file(tmp_path, monkeypatch, blank):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TARRY_STORE", blank)
+    with pytest.raises(tarry.StoreError, match="TARRY_STORE is set, but empty"):
+        await tarry.connect().__aenter__()
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,27 @@
-"""PostgreSQL's own traps: pasted URLs, errors that quote secrets, and connections that fail."""
+"""PostgreSQL's own traps: odd databases, errors that quote secrets, and connections that fail."""
 
 import asyncio
 import time
-from contextlib import suppress
-from urllib.parse import parse_qs, urlsplit
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import pytest
 
 import tarry
 from tarry.model.clock import SECOND
 from tarry.store import reading
-from tarry.store.postgres import url as postgres_url
 from tarry.store.waking.notices import StreamWritten
 from tests.store.support import HOUR, Apply, owned_run, send, start
 from tests.support import postgres
-from tests.support.databases import be_impatient, query
-from tests.support.waiting import until
+from tests.support.databases import be_impatient, query, refuse_rows
+from tests.support.older import make_format_1
+from tests.support.waiting import result, until
+
+
+@dataclass
+class Note(tarry.BaseHook):
+    text: str
 
 
 @pytest.fixture
@@ -23,82 +29,92 @@ def store(postgres_store):
     return postgres_store
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        "postgres://postgres@{host}/{database}",
-        "postgresql+asyncpg://postgres@{host}/{database}?prepared_statement_cache_size=0",
-        "postgresql+psycopg2://postgres:pw@{host}/{database}",
-        "POSTGRESQL://postgres:p%40ss%2Fw@{host}/{database}",
-        "postgresql://postgres:p@ss@{host}/{database}",
-        "  postgresql://postgres@{host}/{database}\n",
-        "postgresql://postgres@{host}/{database}?connect_timeout=10&channel_binding=prefer",
-        "postgresql://postgres@{host}/{database}?sslmode=disable&application_name=shop",
-        "postgresql://postgres@{host}/{database}?ssl=false&schema=public&pgbouncer=true",
-        "postgresql://postgres@{host}/{database}?options=-c%20search_path%3Delsewhere",
-        "postgresql://{host}/{database}?user=postgres&password=p@ss&keepalives=1",
-        "postgresql:///{database}?host={host}&user=postgres",
-        "postgresql://postgres@{host},{host}/{database}?target_session_attrs=read-write",
-    ],
-)
-async def test_url_as_people_paste_it_reaches_the_same_store(one, open_store, store, form):
-    run_id, parts = await one.call(start()), urlsplit(store)
-    pasted = form.format(host=f"{parts.hostname}:{parts.port}", database=parts.path[1:])
-    assert (await reading.run(await open_store(pasted), run_id)).id == run_id
-
-
-@pytest.mark.parametrize("option", ["sslmode=require", "ssl=true", "ssl=require"])
-def test_demand_for_encryption_is_passed_on(option):
-    address = postgres_url.parse(f"postgresql://u@db/shop?{option}&channel_binding=require")
-    assert parse_qs(urlsplit(address.dsn).query) == {"sslmode": ["require"]}
-
-
-@pytest.mark.parametrize(
-    "url",
-    [
-        "postgresql://user:hun/ter2@db/shop",
-        "postgresql://user:hun#ter2@db/shop",
-        "postgresql://user:hun?ter2@db/shop",
-        "postgresql://user:4711?ter2@db/shop",
-        "postgresql://user:4711/ter2@db/shop",
-        "postgresql://user:4711?a=ter2@db/shop",
-        "postgresql://user:hunter2@db:port/shop",
-        "postgresql://user:hunter2@[::1/shop",
-        "postgresql://user:hunter2@db/shop?connect_timeout=soon",
-        "postgresql:/user:hunter2@db/shop",
-    ],
-)
-def test_unreadable_url_is_refused_without_its_password(url):
-    with pytest.raises(tarry.StoreError, match="cannot be read") as refusal:
-        postgres_url.parse(url)
-    assert not any(part in str(refusal.value) for part in ("hun", "ter2", "4711"))
-
-
-@pytest.mark.parametrize(
-    ("url", "cause"),
-    [
-        ("postgresql://postgres:hunter2@{host}/missing", 'database "missing" does not exist'),
-        ("postgresql://stranger:hunter2@{host}/postgres", 'role "stranger" does not exist'),
-        ("postgresql://postgres@{host}/postgres?password=hunter2&colour=red", "colour"),
-        ("postgresql://postgres:hunter2@{host}/postgres?sslmode=hunter2", "sslmode"),
-        ("postgresql://postgres:hunter2@{host}/postgres?sslmode=require", "SSL"),
-    ],
-)
-async def test_failure_to_connect_names_its_cause_and_no_password(store, url, cause):
-    with pytest.raises(tarry.StoreError, match=cause) as refusal:
-        await tarry.connect(url.format(host=urlsplit(store).netloc.partition("@")[2])).__aenter__()
-    assert "hunter2" not in repr(refusal.value)
-    assert refusal.value.__cause__ is refusal.value.__context__ is None
-
-
 async def test_database_that_cannot_hold_every_token_is_refused(store):
-    name = f"{urlsplit(store).path[1:]}_latin"
-    postgres.execute(store, f"CREATE DATABASE {name} ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
+    with (
+        database(store, "ENCODING LATIN1 LOCALE 'C' TEMPLATE template0") as latin,
+        pytest.raises(tarry.StoreError, match=r"LATIN1.*UTF8"),
+    ):
+        await tarry.connect(latin).__aenter__()
+
+
+@contextmanager
+def database(beside, settings=""):
+    name = f"{urlsplit(beside).path[1:]}_other"
+    postgres.execute(beside, f"CREATE DATABASE {name} {settings}")
     try:
-        with pytest.raises(tarry.StoreError, match=r"LATIN1.*UTF8"):
-            await tarry.connect(f"{store}_latin").__aenter__()
+        yield f"{beside}_other"
     finally:
-        postgres.execute(store, f"DROP DATABASE {name} WITH (FORCE)")
+        postgres.execute(beside, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+async def test_names_beyond_ascii_work_in_a_sql_ascii_database(store, wf):
+    @wf.step(name="wägen", concurrency=1, per="word", queue="default")
+    async def weigh(word: str) -> int:
+        return len(word)
+
+    @wf.workflow(name="prüfen 𝄞", concurrency=1, per="word")
+    async def check(word: str) -> int:
+        await tarry.set_attributes(größe="groß")
+        async with Note.wait(token="schlüssel") as hook:
+            return await weigh(word + (await hook).text)
+
+    with database(store, "ENCODING SQL_ASCII LOCALE 'C' TEMPLATE template0") as legacy:
+        async with tarry.connect(legacy):
+            run = await tarry.start(check.with_options(group="müller"), "ß")
+            await Note("é").post("schlüssel")
+        async with tarry.Worker(wf, legacy):
+            assert await result(run) == 2
+            assert [each.run_id async for each in tarry.list_runs(workflow=check)] == [run.run_id]
+
+
+@pytest.mark.parametrize("is_older", [False, True], ids=["new", "format_1"])
+async def test_database_that_publishes_all_tables_can_hold_a_store(store, wf, is_older):
+    @wf.workflow
+    async def answer() -> int:
+        return 42
+
+    with database(store) as published:
+        if is_older:
+            await make_format_1(published)
+        postgres.execute(published, "CREATE PUBLICATION changes FOR ALL TABLES")
+        async with tarry.Worker(wf, published):
+            assert await result(await tarry.start(answer)) == 42
+        cannot_be_updated = """
+            SELECT relname FROM pg_class AS t WHERE relkind = 'r' AND relreplident <> 'f'
+            AND relnamespace = 'tarry'::regnamespace
+            AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = t.oid AND indisprimary)
+        """
+        assert await query(published, cannot_be_updated) == []
+
+
+@pytest.mark.parametrize(("servers", "own"), [("off", "on"), ("remote_apply", "remote_apply")])
+@pytest.mark.parametrize("way", ["blank_postgres", "pgbouncer"])
+async def test_commits_are_synchronous_whatever_the_server_says(
+    open_store, blank_postgres, pgbouncer, way, servers, own
+):
+    name = urlsplit(blank_postgres).path[1:]
+    postgres.execute(blank_postgres, f"ALTER DATABASE {name} SET synchronous_commit = {servers}")
+    try:
+        postgres.empty(blank_postgres)  # which ends the pool's sessions
+        opened = await open_store(pgbouncer if way == "pgbouncer" else blank_postgres)
+        await refuse_rows(
+            blank_postgres, "runs", f"current_setting('synchronous_commit') <> '{own}'"
+        )
+        assert await opened.call(start())
+        opened._main.locked_batches = 1
+        assert await opened.call(start())
+    finally:
+        postgres.execute(blank_postgres, f"ALTER DATABASE {name} RESET synchronous_commit")
+
+
+async def test_connections_that_went_silent_fail_no_call(proxy, open_store, monkeypatch):
+    be_impatient(monkeypatch, 1)
+    distant = await until(lambda: unless_unavailable(open_store(proxy.url)))
+    known = await distant.call(start())
+    await reading.run(distant, known)
+    proxy.silent.update(proxy.connections)
+    started, read = await asyncio.gather(distant.call(start()), reading.run(distant, known))
+    assert (read.id, (await reading.run(distant, started)).id) == (known, started)
 
 
 async def test_drivers_error_does_not_quote_a_key(one, store, monkeypatch):

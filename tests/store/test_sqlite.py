@@ -3,12 +3,15 @@
 import fcntl
 import logging
 import os
+import shutil
 import sqlite3
 import stat
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
+import psutil
 import pytest
 
 import tarry
@@ -16,6 +19,7 @@ from tarry.store import reading
 from tarry.store.sqlite.lock import WriteLock
 from tarry.store.sqlite.thread import SqliteThread
 from tarry.store.waking.notices import StreamWritten
+from tests.fixtures import format_1
 from tests.store.support import Apply, owned_run, send, start
 from tests.support.databases import be_impatient, path_of
 from tests.support.waiting import until
@@ -186,3 +190,57 @@ async def test_cleared_doorbell_folder_makes_no_live_process_look_dead(one, othe
     one.switchboard.listen(StreamWritten, "run", heard.append)
     await other.call(Apply(lambda tx: tx.notify(StreamWritten("run"))))
     await until(lambda: heard)
+
+
+async def test_too_old_a_sqlite_is_refused_before_any_file_is_made(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 32, 3))
+    with pytest.raises(tarry.StoreError, match=r"needs SQLite 3\.33"):
+        await tarry.connect(store).__aenter__()
+    assert not list(tmp_path.iterdir())
+
+
+async def test_idle_process_keeps_no_descriptor_for_those_that_have_left(one, open_store, store):
+    before = psutil.Process().num_fds()
+    for _ in range(30):
+        visitor = await open_store(store)
+        await until(partial(one.backend.doorbell._others.get, visitor.id))
+        await visitor.close()
+    assert psutil.Process().num_fds() < before + 10
+
+
+WITH_SIGPIPE = """
+import asyncio, signal, sys
+from tarry.store.locations import backend_for
+from tarry.store.store import Store
+from tarry.store.waking.notices import StreamWritten
+
+async def main():
+    stores = leaving, staying = [Store(backend_for(sys.argv[1])) for _ in range(2)]
+    for store in stores:
+        await store.open()
+    await leaving.close()
+    assert staying.backend.doorbell._others
+    staying.backend.doorbell.send([StreamWritten("run")])
+    assert not staying.backend.doorbell._others
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+asyncio.run(main())
+"""
+
+
+def test_pipe_of_a_process_that_has_left_raises_no_signal(store):
+    assert subprocess.run([sys.executable, "-c", WITH_SIGPIPE, store]).returncode == 0
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="It needs root.")
+@pytest.mark.parametrize("is_new", [True, False], ids=["new", "restored"])
+async def test_what_root_makes_belongs_to_the_stores_user(open_store, store, tmp_path, is_new):
+    if not is_new:
+        shutil.copy(format_1.DATABASE, path_of(store))
+    os.chown(tmp_path if is_new else path_of(store), 4711, 4712)
+    async with tarry.Worker(tarry.Workflows(), store):
+        await (await open_store(store)).call(start())
+        files = {each.name: each.stat() for each in tmp_path.rglob("*")}
+    assert {"tarry.db-lock", "tarry.db-bells", "tarry.db-wal"} < files.keys()
+    assert {(each.st_uid, each.st_gid) for each in files.values()} == {(4711, 4712)}

@@ -56,8 +56,10 @@ class WebhookRequest(BaseHook):
         return dict(parse_qsl(self.query_string, keep_blank_values=True))
 
     def form(self) -> dict[str, str]:
-        """The last value of each field of a URL-encoded form."""
-        return dict(parse_qsl(self.body.decode(errors="replace"), keep_blank_values=True))
+        """The last value of each field, but for files. Raises ValueError if it is not a form."""
+        from tarry.client import forms  # its library is slow to import
+
+        return forms.read(self.body, self.headers.get("content-type"))
 
     def json(self) -> Any:
         """Raises ValueError if the body is not JSON."""

@@ -1,6 +1,5 @@
 """Finding runs, newest first, by way of the indexes that narrow them."""
 
-import json
 import sys
 from collections.abc import AsyncIterator, Collection
 from itertools import cycle
@@ -11,6 +10,7 @@ from tarry.model.events import RunStatus
 from tarry.model.failure import Failure
 from tarry.store import reading
 from tarry.store.rows import RunRow
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
@@ -102,7 +102,7 @@ async def _indexes(
     names = await _workflows_among(store, statuses) if workflows is None else workflows
     # Every name under every status, as a run may move on before it is read.
     groups = [(status, name) for status in statuses for name in names]
-    return [*found, ("runs_listed", {"groups": json.dumps(groups)})]
+    return [*found, ("runs_listed", {"groups": as_list(groups)})]
 
 
 async def _workflows_among(store: Store, statuses: tuple[RunStatus, ...]) -> list[str]:

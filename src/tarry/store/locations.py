@@ -15,7 +15,9 @@ _MISTYPED_URL = re.compile(
 
 def backend_for(location: Location | None) -> Backend:
     if location is None:
-        location = os.environ.get("TARRY_STORE") or "tarry.db"
+        location = os.environ.get("TARRY_STORE", "tarry.db")
+        if not location.strip():
+            raise StoreError("TARRY_STORE is set, but empty. Give it a path or a URL, or unset it.")
     if not isinstance(location, str | os.PathLike):
         raise UsageError(f"The store must be a URL or a path, not {type(location).__name__}.")
     text = os.fspath(location).strip()

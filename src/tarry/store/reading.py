@@ -1,6 +1,5 @@
 """Reads that need no transaction."""
 
-import json
 from collections.abc import AsyncIterator
 from itertools import starmap
 from typing import cast
@@ -11,6 +10,7 @@ from tarry.model.events import AnyEvent, Ending, RunFailed, decode_events
 from tarry.model.failure import Failure
 from tarry.store import envelope
 from tarry.store.rows import PieceRow, RunRow, TermsRow, TokenRow, WorkerRow
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 
 _LONGEST_ROW = 256  # events, in any store: a page always reaches the end of its first row
@@ -35,7 +35,7 @@ async def failures(store: Store, runs: list[RunRow]) -> dict[str, Failure]:
     stalls = {run.id: run.extras().stall for run in runs if run.status == "stalled"}
     found = {run_id: stall.failure for run_id, stall in stalls.items() if stall is not None}
     if failed := [run.id for run in runs if run.status == "failed"]:
-        for run_id, events in await store.read("run_endings", runs=json.dumps(failed)):
+        for run_id, events in await store.read("run_endings", runs=as_list(failed)):
             if events is not None and isinstance(last := decode_events(events)[-1], RunFailed):
                 found[run_id] = last.failure
     return found
@@ -66,7 +66,7 @@ async def terms(store: Store) -> AsyncIterator[TermsRow]:
 
 
 async def digests_stored(store: Store, run_id: str, digests: list[str]) -> set[str]:
-    rows = await store.read("digests_stored", run_id=run_id, digests=json.dumps(digests))
+    rows = await store.read("digests_stored", run_id=run_id, digests=as_list(digests))
     return {digest for (digest,) in rows}
 
 
@@ -106,7 +106,7 @@ async def opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyE
                 break
     if sealed:
         digests = {digest for each in sealed.values() for digest in each}
-        rows = await store.read("pieces", run_id=run_id, digests=json.dumps([*digests]))
+        rows = await store.read("pieces", run_id=run_id, digests=as_list(digests))
         if len(rows) < len(digests):  # pruned meanwhile
             raise RunNotFoundError(run_id)
         pieces = {row.digest: row for row in starmap(PieceRow, rows)}

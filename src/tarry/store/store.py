@@ -15,7 +15,14 @@ from tarry.errors import StoreError
 from tarry.model import bounds, ids
 from tarry.model.events import FORMAT
 from tarry.store import formats
-from tarry.store.backend import PATIENCE_SECONDS, Backend, RefusedError, Result, UnavailableError
+from tarry.store.backend import (
+    PATIENCE_SECONDS,
+    Backend,
+    DroppedError,
+    RefusedError,
+    Result,
+    UnavailableError,
+)
 from tarry.store.lanes import MAIN, SEARCHING, Batch, Callback, HeavyLane, Lane
 from tarry.store.reads import Reads
 from tarry.store.rows import RunRow, Values
@@ -153,7 +160,8 @@ class Store:
             await asyncio.sleep(pause_after(failures))
 
     def may_repeat(self, error: Exception, began: float) -> bool:
-        return isinstance(error, UnavailableError) and self.loop.time() < began + PATIENCE_SECONDS
+        patience = PATIENCE_SECONDS * (3 if isinstance(error, DroppedError) else 1)
+        return isinstance(error, UnavailableError) and self.loop.time() < began + patience
 
     async def read(self, query: str, /, **parameters: Any) -> list[Values]:
         began, failures = self.loop.time(), 0

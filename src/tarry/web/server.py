@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import anyio
+import httptools
 import uvicorn
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tarry.errors import TarryError, UsageError
 
@@ -16,16 +17,59 @@ _GRACE_SECONDS = 2
 _HEADERS_SECONDS = 15.0
 
 
-class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
-    def connection_made(self, transport: asyncio.Transport) -> None:
+class _DecliningParser:
+    """httptools drops the body of a request that offers an upgrade, as curl and Java do to h2c.
+
+    Such a request is parsed again, without the offer.
+    """
+
+    def __init__(self, connection: "_Connection") -> None:
+        self._connection = connection
+        self._begin()
+
+    def _begin(self) -> None:
+        self._parser = parser = httptools.HttpRequestParser(self._connection)
+        parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own
+        self.get_method, self.get_http_version = parser.get_method, parser.get_http_version
+        self.should_keep_alive = parser.should_keep_alive
+        self.should_upgrade = parser.should_upgrade
+
+    def feed_data(self, data: bytes) -> None:
+        while True:
+            try:
+                return self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                if self.get_method() == b"CONNECT":
+                    raise httptools.HttpParserError("This is no proxy.") from None
+                data = self._head_without_offer() + data[offer.args[0] :]
+                self._begin()
+
+    def _head_without_offer(self) -> bytes:
+        target, version = self._connection.url, self.get_http_version().encode()
+        headers = [b": ".join(each) for each in self._connection.headers if each[0] != b"upgrade"]
+        first_line = b"%s %s HTTP/%s" % (self.get_method(), target, version)
+        return b"\r\n".join([first_line, *headers, b"", b""])
+
+
+class _Connection(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         # uvicorn's own setting would also silence every other server in the process.
         self.access_log = False
+        self.parser = _DecliningParser(self)  # type: ignore[assignment]
         super().connection_made(transport)
         self._look_later()
 
     def connection_lost(self, error: Exception | None) -> None:
         self._look.cancel()
         super().connection_lost(error)
+
+    def on_headers_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def _look_later(self) -> None:
         between_requests = self.cycle is None or self.cycle.response_complete

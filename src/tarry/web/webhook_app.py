@@ -35,6 +35,10 @@ _REMEMBERED_HOOKS = 4096
 _RETRY = {"retry-after": "5"}
 _ACCEPTED = WebhookResponse(status=202)
 _BAD_KEY = WebhookResponse(f"An Idempotency-Key has 1 to {limits.NAME_BYTES} bytes.\n", 400)
+_CUT_SHORT = WebhookResponse("The body is shorter than its Content-Length.\n", 400)
+_LOST_TO_UPGRADE = WebhookResponse(
+    "The body did not arrive. Send it with no Upgrade header.\n", 400
+)
 _NOT_FOUND = WebhookResponse("There is no such webhook.\n", 404)
 _TOO_SLOW = WebhookResponse("The body took too long to arrive.\n", 408)
 _KEY_REUSED = WebhookResponse("That Idempotency-Key was used for another request.\n", 409)
@@ -162,10 +166,21 @@ async def _read_body(receive: Receive, headers: dict[str, str], limit: int) -> b
                     raise _CallerLeft
                 body += message.get("body", b"")
                 if (fits := len(body) <= limit) and not message.get("more_body"):
+                    _check_is_whole(len(body), headers)
                     return bytes(body)
     except TimeoutError:
         raise _Refusal(_TOO_SLOW) from None
     raise _Refusal(WebhookResponse(f"The body may have up to {limit:,} bytes.\n", 413))
+
+
+def _check_is_whole(size: int, headers: dict[str, str]) -> None:
+    """A host app's server may drop the body of a request that offers an upgrade."""
+    declared = headers.get("content-length", "")
+    is_short = declared.isdecimal() and size < int(declared)
+    if "upgrade" in headers and (is_short or ("transfer-encoding" in headers and not size)):
+        raise _Refusal(_LOST_TO_UPGRADE)
+    if is_short:
+        raise _Refusal(_CUT_SHORT)
 
 
 async def _reply(client: Client, send: Send, settings: Settings) -> WebhookResponse:

@@ -38,8 +38,8 @@ def limit_reads(connection: Any, size: int) -> None:
         connection._transport.max_size = size
 
 
-def descriptor_of(connection: Any) -> int:
-    return connection._transport.get_extra_info("socket").fileno()  # type: ignore[no-any-return]
+def socket_of(connection: Any) -> Any:
+    return connection._transport.get_extra_info("socket")
 
 
 def run_without_task(work: Any, finished: object = None) -> None:

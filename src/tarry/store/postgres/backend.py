@@ -27,9 +27,9 @@ from tarry.store.waking.doorbell import Doorbell
 class Postgres:
     is_distant = True
 
-    def __init__(self, location: str) -> None:
-        address = url.parse(location)
-        self.name, self.location = address.name, address.dsn
+    def __init__(self, location: str, address: url.Address | None = None) -> None:
+        self._address = address = address or url.parse(location)
+        self.name, self.location = address.name, location
         self._clock = ServerClock()
         self.clock: Clock = self._clock
         presence = secrets.randbits(62) + 1
@@ -42,11 +42,11 @@ class Postgres:
         self._commits: dict[str, asyncio.Task[None]] = {}  # the latest in each lane
 
     def another(self) -> "Postgres":
-        return Postgres(self.location)
+        return Postgres(self.location, self._address)
 
     async def open(self, *, create: bool) -> None:
         async def prepare(connection: Connection) -> None:
-            await connection.execute(sessions.BEGIN)
+            await connection.execute(sessions.BEGIN_DURABLY)
             await self._clock.synchronise(connection)
             self.format = await schema.prepare(connection, self.name, create=create)
             await connection.execute("COMMIT")
@@ -57,7 +57,7 @@ class Postgres:
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
         async def migrate(connection: Connection) -> list[LiveWorker]:
             await connection.execute(
-                f"{sessions.BEGIN} SET LOCAL lock_timeout = {sessions.PATIENCE_MS}"
+                f"{sessions.BEGIN_DURABLY} SET LOCAL lock_timeout = {sessions.PATIENCE_MS}"
             )
             await self._clock.synchronise(connection)
             live = await schema.migrate(connection, self.name, dead, self.clock.now())

@@ -9,7 +9,7 @@ from tarry.model import bounds
 from tarry.model.clock import SECOND
 from tarry.store import sql
 from tarry.store.backend import PATIENCE_SECONDS
-from tarry.store.postgres import statements
+from tarry.store.postgres import sessions, statements
 from tarry.store.postgres.clock import NOW, STARTED_AT, ServerClock, steady
 from tarry.store.postgres.link import Connection
 from tarry.store.postgres.statements import Form, as_columns, as_given, given, match_on, name_of
@@ -142,6 +142,7 @@ def checking(
         failures.append(
             f"set_config('lock_timeout', '{round(PATIENCE_SECONDS * 1000)}', true) = ''"
         )
+        failures.append(f"{sessions.DURABLY} = ''")
     for _, _, is_there, many, table in checks:
         key = table.__struct_fields__[: table.key_width]
         columns = _checked_columns(table, is_there)

@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet
 
@@ -11,7 +12,8 @@ import asyncpg
 
 from tarry.errors import StoreError
 from tarry.runtime.loop import internals
-from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
+from tarry.store.backend import PATIENCE_SECONDS, DroppedError, UnavailableError
+from tarry.store.postgres import dialling
 from tarry.store.postgres.url import Address
 
 T = TypeVar("T")
@@ -39,40 +41,45 @@ class Link:
         self._connection: Connection | None = None
         self._turn = asyncio.Lock()
         self._failures = 0
+        self._failure = UnavailableError  # the kind of the latest
         _LINKS.add(self)
 
     async def use(self, work: Callable[[Connection], Awaitable[T]]) -> T:
         failures = self._failures
         async with self._turn:
             if failures != self._failures:  # or each in the queue would wait as long again
-                raise UnavailableError(f"The store {self.address.name} is unavailable.")
+                raise self._failure(f"The store {self.address.name} is unavailable.")
+            earlier = self._connection
             try:
                 if self._connection is None or self._connection.is_closed():
                     self._connection = await self._connect()
                 return await work(self._connection)
             except BaseException as error:
+                went_silent = isinstance(error, OSError) and earlier is self._connection is not None
                 self.drop()  # whatever state it is in, the server rolls back
-                if not isinstance(error, Exception) or isinstance(error, StoreError):
+                if isinstance(error, UnavailableError):
+                    problem = str(error)
+                elif isinstance(error, Exception) and not isinstance(error, StoreError):
+                    problem = self.describe(error)
+                else:
                     raise
                 self._failures += 1
-                problem = self.describe(error)
-        raise UnavailableError(problem)
+                self._failure = DroppedError if went_silent else UnavailableError
+        raise self._failure(problem)
 
     def describe(self, error: Exception) -> str:
-        # A driver error's detail quotes keys, so only its first line is kept.
-        cause = self.address.scrub(str(error).partition("\n")[0] or type(error).__name__)
-        return f"The store {self.address.name} failed: {cause}"
+        return f"The store {self.address.name} failed: {dialling.describe(self.address, error)}"
 
     async def _connect(self) -> Connection:
-        connection = await asyncpg.connect(
-            self.address.dsn,
+        connect: Callable[..., Awaitable[Connection]] = partial(  # type: ignore[assignment]
+            asyncpg.connect,
             connection_class=Connection,
-            timeout=self.address.connect_seconds,
             command_timeout=2 * PATIENCE_SECONDS,
             statement_cache_size=0 if self.pooled else 256,
             max_cached_statement_lifetime=0,
         )
-        self._connection, self._descriptor = connection, internals.descriptor_of(connection)
+        connection = await dialling.dial(self.address, connect)
+        self._connection, self._descriptor = connection, internals.socket_of(connection).fileno()
         # In any other, one token that it cannot spell would fail all who share its commit.
         if (encoding := connection.get_settings().server_encoding) not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"{self.address.name} is encoded as {encoding}; tarry needs UTF8.")

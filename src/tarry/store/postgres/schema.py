@@ -65,7 +65,11 @@ async def _format(connection: Connection, name: str) -> int:
 
 
 async def _migrate_from(connection: Connection, name: str, format: int) -> None:
-    script = [*sql.migration("postgres", format), f"UPDATE tarry.format SET version = {FORMAT}"]
+    script = [
+        *sql.migration("postgres", format),
+        "ALTER TABLE tarry.format REPLICA IDENTITY FULL",  # or a publication forbids its update
+        f"UPDATE tarry.format SET version = {FORMAT}",
+    ]
     try:
         await connection.execute(";".join(script), timeout=_MIGRATION_SECONDS)
     except asyncpg.PostgresError as error:

@@ -16,9 +16,14 @@ SETTINGS = {
     "idle_in_transaction_session_timeout": PATIENCE_MS,  # frees a paused worker's locks
     "default_transaction_isolation": "'read committed'",
 }
+# A server's `off` would lose acknowledged commits in a crash. Any other choice of its stands.
+_SYNCHRONOUS = "replace(current_setting('synchronous_commit'), 'off', 'on')"
+DURABLY = f"set_config('synchronous_commit', {_SYNCHRONOUS}, true)"
+_SET = "".join(f"SET {name} = {value};" for name, value in SETTINGS.items())
+FOR_THE_SESSION = f"{_SET} SELECT set_config('synchronous_commit', {_SYNCHRONOUS}, false);"
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED;"
-FOR_THE_SESSION = "".join(f"SET {name} = {value};" for name, value in SETTINGS.items())
-BEGIN_POOLED = BEGIN + FOR_THE_SESSION.replace("SET ", "SET LOCAL ")
+BEGIN_DURABLY = f"{BEGIN} SELECT {DURABLY};"
+BEGIN_POOLED = BEGIN_DURABLY + _SET.replace("SET ", "SET LOCAL ")
 
 
 async def configure(connection: Connection, *, pooled: bool) -> None:

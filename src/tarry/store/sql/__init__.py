@@ -6,9 +6,12 @@ so it fails at its next call and writes nothing. The SQL here leaves that ending
 """
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from msgspec import json
 
 from tarry.errors import StoreError
 from tarry.model.events import FORMAT
@@ -70,6 +73,11 @@ def migration(dialect: Dialect, since: int, upto: int = FORMAT) -> list[str]:
             statements += filter(str.strip, in_dialect(script, dialect, format).split(";"))
         tables += re.findall(r"CREATE TABLE tarry\.(\w+)", script)
     return statements
+
+
+def as_list(items: Iterable[Any]) -> str:
+    """For `json_each`. A SQL_ASCII database cannot read the escapes of `json.dumps`."""
+    return json.encode([*items]).decode()
 
 
 def check_not_newer(name: str, format: int) -> None:

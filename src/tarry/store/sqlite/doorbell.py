@@ -9,6 +9,7 @@ import errno
 import os
 import random
 import select
+import signal
 import time
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
@@ -16,11 +17,13 @@ from pathlib import Path
 from weakref import WeakSet
 
 from tarry.errors import StoreError
+from tarry.store.sqlite import owner
 from tarry.store.waking.notices import Notice, Topic, from_lines, to_messages
 
 _ARRIVED = "arrived "  # and the id of the process
 _GONE = ".gone-"  # and the same
 _KEEP_GONE_SECONDS = 3600
+_BROKEN_PIPE = (signal.SIGPIPE,)
 
 
 class FifoDoorbell:
@@ -29,6 +32,7 @@ class FifoDoorbell:
     tunings = 0
 
     def __init__(self, database: Path) -> None:
+        self._database = database
         self._folder = database.with_name(f"{database.name}-bells")
         self._own_id = ""
         self._own: int | None = None
@@ -44,12 +48,15 @@ class FifoDoorbell:
             raise StoreError(f"Cannot make a pipe in {self._folder}: {error.strerror}.") from None
 
     def _make_pipe(self) -> None:
-        self._folder.mkdir(0o700, exist_ok=True)
+        with suppress(FileExistsError):
+            self._folder.mkdir(0o700)
+            owner.hand_over(self._folder, like=self._database)
         # It gets its real name only once it has a reader, or it would pass for a dead one's.
         unready = self._folder / f".{self._own_id}"
         unready.unlink(missing_ok=True)
         os.mkfifo(unready, 0o600)
-        own = os.open(unready, os.O_RDWR | os.O_NONBLOCK)
+        own = os.open(unready, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        owner.hand_over(own, like=self._database)
         self._let_go()
         self._own = own
         _OPEN.add(self)
@@ -86,9 +93,20 @@ class FifoDoorbell:
             lines = whole.decode(errors="replace").splitlines()
             for line in lines:
                 if line.startswith(_ARRIVED) and (name := line.removeprefix(_ARRIVED)).isalnum():
+                    self._forget_departed()
                     self._connect(name)
             for notice in from_lines(lines):
                 self._on_notice(notice)
+
+    def _forget_departed(self) -> None:
+        pipes = select.poll()
+        for descriptor in self._others.values():
+            pipes.register(descriptor, select.POLLOUT)
+        unread = {
+            each for each, state in pipes.poll(0) if state & (select.POLLERR | select.POLLHUP)
+        }
+        for name in [name for name, descriptor in self._others.items() if descriptor in unread]:
+            os.close(self._others.pop(name))
 
     def hear(self, topic: Topic, since: int) -> None:
         """Every notice comes anyway."""
@@ -104,14 +122,24 @@ class FifoDoorbell:
     def _write(self, messages: list[bytes]) -> None:
         names = list(self._others)
         self._shuffle(names)  # so that no worker always hears of new runs first
-        for name in names:
-            try:
-                for message in messages:
-                    os.write(self._others[name], message)
-            except BlockingIOError:
-                continue  # it is paused or busy, and will poll
-            except BrokenPipeError:
-                os.close(self._others.pop(name))
+        # A script may have set SIGPIPE to end it, and a reader can leave at any moment.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _BROKEN_PIPE)
+        try:
+            for name in names:
+                self._write_to(name, messages)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+    def _write_to(self, name: str, messages: list[bytes]) -> None:
+        try:
+            for message in messages:
+                os.write(self._others[name], message)
+        except BlockingIOError:
+            pass  # it is paused or busy, and will poll
+        except BrokenPipeError:
+            os.close(self._others.pop(name))
+            if signal.SIGPIPE in signal.sigpending():
+                signal.sigwait(_BROKEN_PIPE)
 
     async def absent(self, others: Mapping[str, int]) -> Container[str]:
         if not os.path.exists(self._folder / self._own_id):

@@ -1,6 +1,5 @@
 """A connection to the SQLite file: opening, checking, creating, migrating and closing it."""
 
-import os
 import sqlite3
 from collections.abc import Container
 from contextlib import closing, suppress
@@ -10,10 +9,11 @@ from tarry.errors import StoreError
 from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.backend import PATIENCE_SECONDS, LiveWorker, UnavailableError
-from tarry.store.sqlite import statements
+from tarry.store.sqlite import owner, statements
 from tarry.store.sqlite.lock import WriteLock
 
 APPLICATION_ID = int.from_bytes(b"tary")
+_OLDEST_SQLITE = (3, 33)
 _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
@@ -59,6 +59,7 @@ class SqliteFile:
 
     def prepare(self, *, create: bool) -> int:
         """Opens the store, or creates it, and returns its format."""
+        _check_library()
         path = self.path
         if not path.parent.is_dir():
             raise StoreError(f"The folder {path.parent}, for the store, does not exist.")
@@ -74,8 +75,7 @@ class SqliteFile:
                 self._format(visitor, size)
         with self.write_lock:
             # Made here, once: closing any other descriptor of the file drops SQLite's locks.
-            with suppress(FileExistsError):
-                os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+            owner.create(path, like=path.parent)
             connection = self._connection = self._connect()
             format = self._format(connection, size)
             connection.executescript(_SETTINGS)
@@ -125,3 +125,17 @@ class SqliteFile:
         except sqlite3.Error as error:
             connection.rollback()
             raise StoreError(f"{self.path} could not be migrated: {error}") from None
+
+
+def _check_library() -> None:
+    problem = StoreError(
+        f"tarry needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, with its JSON "
+        f"functions, and this Python has {sqlite3.sqlite_version}. Use a newer one, or PostgreSQL."
+    )
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise problem
+    with closing(sqlite3.connect(":memory:")) as connection:
+        try:
+            connection.execute("SELECT * FROM json_each('[]')")
+        except sqlite3.OperationalError:
+            raise problem from None

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
+from tarry.store.sqlite import owner
 
 
 class WriteLock:
@@ -16,11 +17,13 @@ class WriteLock:
 
     def __init__(self, database: Path) -> None:
         self.path = database.with_name(f"{database.name}-lock")
+        self._database = database
         self._descriptor: int | None = None
 
     def __enter__(self) -> None:
         if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600)
+            owner.create(self.path, self._database if self._database.exists() else self.path.parent)
+            self._descriptor = os.open(self.path, os.O_RDWR)
         waited = 0.0
         while True:
             try:

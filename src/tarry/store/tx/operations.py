@@ -1,12 +1,12 @@
 """All that a transaction asks of a database."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from tarry.store.rows import Row, Values
+from tarry.store.sql import as_list
 
 # Searches, which take the place of a column. Each has a query of its own.
 DUE = "due"  # runs that are due, keyed by (workflows, limit)
@@ -28,7 +28,7 @@ class Load(Struct, gc=False):
         """The query, and its parameters for each key."""
         if self.column == DUE:
             ((workflows, limit),) = self.keys
-            return DUE, [{"workflows": json.dumps(workflows), "limit": limit, "now": now()}]
+            return DUE, [{"workflows": as_list(workflows), "limit": limit, "now": now()}]
         each = [{"owner": owner, "bytes": data} for owner, data in self.keys]
         return f"{self.table.table}_{HOLDING}", each
 

@@ -1,7 +1,6 @@
 """The job that admits waiting work, as its limit comes to have room."""
 
 import asyncio
-import json
 from collections.abc import Callable, Iterable
 
 from tarry.model import bounds, lines
@@ -9,6 +8,7 @@ from tarry.store.rows import LimitRow, TermsRow
 from tarry.store.rules.dispatch import Admit, IsOutdated
 from tarry.store.rules.limiting import Permits
 from tarry.store.rules.scheduling import CLOCK_SLACK
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, LimitReady
 from tarry.worker.jobs.turns import Lines, Turns
@@ -58,7 +58,7 @@ class Admission:
         store = self._store
         while not self._residents.is_draining:
             has_room = self._residents.room > 0
-            workflows = json.dumps(["", *(self._workflows if has_room else ())])
+            workflows = as_list(["", *(self._workflows if has_room else ())])
             tried, self._is_ready = self._is_ready, False
             waiters, self._after_round = self._after_round, []
             try:

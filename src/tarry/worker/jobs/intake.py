@@ -1,7 +1,6 @@
 """The job that takes runs as they fall due, and drops posted payloads as they expire."""
 
 import asyncio
-import json
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ from tarry.model.clock import SECOND
 from tarry.store.custody import Taken
 from tarry.store.rules.ownership import Take, TakeThese
 from tarry.store.rules.sending import ExpireHeld
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, RunDue, RunDueLater
 from tarry.worker.jobs.appetite import Appetite
@@ -70,7 +70,7 @@ class Intake:
             took = tried and await self._take_all_due()
             self._something_is_due = False
             ((due, first_in_line, expiry),) = await store.read(
-                "next_due", workflows=json.dumps([*self._workflows])
+                "next_due", workflows=as_list(self._workflows)
             )
             now, pause = store.clock.now(), store.backend.doorbell.poll_seconds
             if expiry is not None and expiry <= now:

@@ -1,6 +1,5 @@
 """The job that tries each stalled run once, as this worker's code may be what it waits for."""
 
-import json
 from collections.abc import Iterable
 
 import anyio
@@ -8,6 +7,7 @@ import anyio
 from tarry.actors.run.cycle import Phase
 from tarry.model import bounds
 from tarry.store.rules.ownership import TakeThese
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.worker.jobs.wakeup import Wakeup
 from tarry.worker.lease import Lease
@@ -39,7 +39,7 @@ class Revival:
     async def serve(self) -> None:
         store, lease = self._store, self._lease
         while not lease.is_draining:
-            workflows = json.dumps([*self._workflows])
+            workflows = as_list(self._workflows)
             rows = await store.read("workflows_untried", workflows=workflows, arrival=lease.arrival)
             names = [name for (name,) in rows]
             while names:  # in turns, so that one workflow's crowd holds up no other's

@@ -1,7 +1,6 @@
 """The job that starts the runs of schedules, for the workflows that this worker has."""
 
 import asyncio
-import json
 import os
 from collections.abc import Iterable
 
@@ -10,6 +9,7 @@ from tarry.errors import StoreError
 from tarry.model import bounds, ids
 from tarry.model.commands import ENTROPY_BYTES
 from tarry.store.rules.scheduling import CLOCK_SLACK, Seed, Tick
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, ScheduleChanged
 from tarry.worker.jobs.wakeup import Wakeup
@@ -34,7 +34,7 @@ class Scheduler:
     async def tick(self) -> bool:
         """Whether there may be more to do."""
         store, most = self._store, bounds.TICKS
-        rows = await store.read("next_ticks", workflows=json.dumps([*self._workflows]))
+        rows = await store.read("next_ticks", workflows=as_list(self._workflows))
         now, due = store.clock.now(), dict[str, str]()  # each with its workflow
         if rows and (rows[0][2] or 0) > now + CLOCK_SLACK:
             ahead = await store.read("schedules_checked_after", after=now + CLOCK_SLACK, limit=most)

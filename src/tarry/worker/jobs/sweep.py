@@ -1,7 +1,6 @@
 """The job that alerts a worker's runs when a notice was lost, or the store is in doubt."""
 
-import json
-
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, RunAlert, StoreInDoubt
 from tarry.worker.jobs.wakeup import Wakeup
@@ -43,5 +42,5 @@ class Sweep:
         earlier, self._running = self._running, {each.run_id for each in self._runner.attempts}
         if not (slow := sorted(residents.keys() & earlier & self._running)):
             return []
-        rows = await store.read("not_owned", runs=json.dumps(slow), worker=store.id)
+        rows = await store.read("not_owned", runs=as_list(slow), worker=store.id)
         return [run_id for (run_id,) in rows if run_id in residents]

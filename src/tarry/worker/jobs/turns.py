@@ -5,7 +5,6 @@ rule that takes the work checks that.
 """
 
 import asyncio
-import json
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from itertools import chain, zip_longest
@@ -13,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from tarry.model import bounds
 from tarry.model.lines import GROUP_END, PAST, PRIORITY_END, ROOT_END
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 
 _WHOLE = 1000
@@ -40,7 +40,7 @@ class Turns:
 
     async def ends(self, lines: Iterable[str]) -> dict[str, Ends]:
         """Of those that are not empty."""
-        rows = await self._store.read(f"ends_of_{self._table}", lines=json.dumps([*lines]))
+        rows = await self._store.read(f"ends_of_{self._table}", lines=as_list(lines))
         return {line: Ends(first, last) for line, first, last in rows}
 
     async def next(self, scope: object, lines: Lines, count: int) -> list[str]:
