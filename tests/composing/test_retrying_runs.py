@@ -545,3 +545,23 @@ async def test_a_log_of_many_rows_is_copied_whole(wf, worker, service, do):
         await service.mend(run)
         assert await result(run) == 301
     assert len(service.calls) == 303
+
+
+async def test_a_hook_that_a_retry_makes_again_can_pass_its_token_on(wf, worker, service, do):
+    @wf.workflow
+    async def flow() -> str:
+        hook = Note.wait("t")
+        await do("pack")
+        hook.dispose()
+        hook = Note.wait("t")
+        await do("ship")
+        hook.dispose()
+        return (await Note.wait("t")).text
+
+    async with worker():
+        run = await tarry.start(flow)
+        await failure(run)
+        await service.mend(run)
+        await until_logged(run, "hook_created", 3)
+        await Note("third").resume("t")
+        assert await result(run) == "third"

@@ -9,8 +9,11 @@ import pytest
 import tarry
 from tarry.model.clock import SECOND
 from tarry.store.rules.dispatch import TakeSteps
+from tarry.store.rules.leases import Reap
+from tarry.store.rules.ownership import Take
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
+from tests.store.support import renewal
 from tests.support.composing import Note, cancellation, failure, on_clock
 from tests.support.deploys import release, until_unowned
 from tests.support.queues import until_nothing_is_left, until_waiting
@@ -286,3 +289,27 @@ async def test_a_step_that_is_taken_as_its_worker_stops_loses_no_attempt(wf, wor
         async with worker(queues=["gpu"]):
             await result(run)
     assert gate.began == ["charge"]
+
+
+async def test_a_paused_run_whose_worker_is_gone_logs_a_steps_start_before_its_end(
+    wf, store, on_gpu, gate
+):
+    @wf.workflow
+    async def flow() -> str:
+        return await on_gpu("a")
+
+    async with tarry.Worker(wf, store):
+        run = await tarry.start(flow)
+        await until_logged(run, "step_queued")
+    async with tarry.Worker(wf, store, queues=["gpu"]) as special:
+        await gate.reached()
+        await special.store.call(renewal("dead"))
+        await special.store.call(Take("dead", ("flow",), 1))
+        await run.pause()
+        await special.store.call(Reap("dead"))
+        gate.let_out()
+        await until_logged(run, "step_completed")
+        assert await types(run, "step") == ["step_queued", "step_started", "step_completed"]
+        await run.unpause()
+    async with tarry.Worker(wf, store):
+        assert await result(run) == "a"

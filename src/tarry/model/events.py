@@ -157,6 +157,7 @@ class StepRetrying(OperationEvent, tag="step_retrying"):
     failure: Failure | None  # None after a clean shutdown, which costs no attempt
     retry_at: int
     cut_offs: CutOffs | None = None  # if its worker died, which costs no retry
+    needs_body: bool = False  # it was taken from the queue by a worker that could not call it
 
 
 class StepCompleted(OperationEvent, tag="step_completed"):

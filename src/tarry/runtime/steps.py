@@ -183,6 +183,7 @@ class StepCalls:
         call.retry_at = event.retry_at
         if event.failure is None:
             call.attempt -= 1
+            call.needs_body = call.needs_body or event.needs_body
         else:
             call.forgiven += event.cut_offs is not None
             call.cut_offs = event.cut_offs or NO_CUT_OFFS

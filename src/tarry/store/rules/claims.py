@@ -32,6 +32,8 @@ def claim(tx: Tx, run: RunRow, create: CreateHook) -> HookCreated | HookConflict
 
 def pass_to(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
     if row.hook_id != hook_id:
+        if run.log and tx.get(PastHookRow, (row.token, hook_id)):  # a retry makes its hooks again
+            tx.delete(PastHookRow, (row.token, hook_id))
         if row.hook_id and row.run_id:
             past = PastHookRow(
                 row.token, row.hook_id, row.run_id, row.created_at, row.metadata, row.shape
@@ -51,7 +53,6 @@ def revive(tx: Tx, row: TokenRow, run: RunRow, hook_id: str) -> None:
     if past is not None:
         row.created_at, row.metadata, row.shape = past.created_at, past.metadata, past.shape
         row.webhook = row.retain_until = None
-        tx.delete(PastHookRow, (row.token, hook_id))
 
 
 def reserve(rows: list[TokenRow], run: RunRow) -> None:

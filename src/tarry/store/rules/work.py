@@ -101,7 +101,7 @@ def count_steps(run: RunRow, more: int) -> None:
 def tell(tx: Tx, run: RunRow, news: events.AnyEvent) -> None:
     """A held run's body takes nothing from its inbox, and its steps' outcomes are still logged."""
     if run.is_held and run.owner is None:
-        log.append(tx, run, [news])
+        log.append(tx, run, [*take_news(tx, run), news])
     else:
         inbox.put(tx, run, news)
 

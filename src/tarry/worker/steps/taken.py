@@ -140,13 +140,10 @@ class TakenSteps:
     def _give_back(self, taken: _Taken, *, needs_body: bool = False) -> None:
         """Its start is committed, and it has not begun. That costs it no attempt."""
         call, now = taken.row.call(), self._store.clock.now()
-        news: list[events.AnyEvent] = [events.StepRetrying(0, now, call.op, call.name, None, now)]
-        if needs_body:
-            news.insert(0, events.StepUnqueued(0, now, call.op, call.name, needs_body=True))
         if taken.seat is not None:
             self._runner.dock.leave(taken.seat)
         taken.give_back()
-        taken.end(news)
+        taken.end([events.StepRetrying(0, now, call.op, call.name, None, now, None, needs_body)])
 
     def disclaim(self, row: WorkRow, *, may_have_run: bool) -> None:
         """The store has it running here, and it is not."""
