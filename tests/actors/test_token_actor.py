@@ -12,7 +12,7 @@ from tarry.model import events
 from tarry.model.clock import Clock
 from tarry.model.commands import Closing, DisposeHook, HookInfo, MakeCall
 from tarry.model.durations import Span
-from tarry.store.backend import NoRoomError, UnavailableError
+from tarry.store.failures import NoRoomError, UnavailableError
 from tarry.store.rows import RunRow
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import OvertakingError

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 
 import tarry
 from tarry.store import store as store_module
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.web.server import serve
 from tests.support.http import listening
 from tests.support.waiting import result, until

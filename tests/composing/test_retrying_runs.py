@@ -73,7 +73,7 @@ async def test_a_run_goes_on_from_its_failure_and_the_old_log_is_kept(worker, se
         rows = await one.store.read(
             "log_page", run_id=run.run_id, log=0, after=0, upto=1000, limit=1000, bytes=10**6
         )
-    assert [event for (row,) in rows for event in decode_events(row)] == old
+    assert [event for *_, row in rows for event in decode_events(row)] == old
     assert service.calls == ["charge", "ship", "ship", "ship", "mail"]
     assert len(set(service.ids)) == 3
 
@@ -551,17 +551,19 @@ async def test_a_hook_that_a_retry_makes_again_can_pass_its_token_on(wf, worker,
     @wf.workflow
     async def flow() -> str:
         hook = Note.wait("t")
-        await do("pack")
-        hook.dispose()
-        hook = Note.wait("t")
-        await do("ship")
+        try:
+            await asyncio.wait_for(hook, 0.01)
+        except TimeoutError:  # where the failure begins
+            hook.dispose()
+            hook = Note.wait("t")
+            await do("ship")
         hook.dispose()
         return (await Note.wait("t")).text
 
     async with worker():
         run = await tarry.start(flow)
         await failure(run)
-        await service.mend(run)
+        await service.mend(run, force=True)
         await until_logged(run, "hook_created", 3)
         await Note("third").resume("t")
         assert await result(run) == "third"

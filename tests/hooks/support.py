@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 
 import tarry
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.store.rules.flush import Flush
 from tests.support.waiting import result, until_logged
 

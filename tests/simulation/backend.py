@@ -8,13 +8,13 @@ from tarry.errors import StoreError
 from tarry.model.clock import SECOND, Clock
 from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.backend import NoRoomError, UnavailableError
+from tarry.store.failures import NoRoomError, UnavailableError
+from tarry.store.rows import TABLES
 from tarry.store.sqlite import statements as sqlite_statements
 from tarry.store.tx import unlocked
 from tarry.store.tx.operations import Look, Seen
 from tarry.store.tx.transaction import Outcome
 from tarry.store.waking.notices import from_lines, to_messages
-from tests.support.databases import TABLES
 
 
 @cache
@@ -51,7 +51,7 @@ class FaultyBackend:
         return spare
 
     async def open(self, *, create):
-        pass
+        return []
 
     async def close(self):
         pass

@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from tarry.store.locations import backend_for
 from tarry.store.store import Store
@@ -15,6 +16,8 @@ async def open_store():
     async def open_one(url):
         stores.append(opened := Store(backend_for(url)))
         await opened.open()
+        # As a store's first write does, under locks.
+        await opened.amend(lambda charter: replace(charter, id=charter.id or "store"))
         return opened
 
     yield open_one

@@ -203,8 +203,8 @@ def test_any_bytes_come_out_of_their_envelope_as_they_went_in(data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bounds, "SHARED_VALUE_BYTES", 1)
         patch.setattr(bounds, "PIECE_BYTES", 40)
-        _, sealed, pieces = envelope.Sealer().seal(data) or (data, data, {})
-    rows = {digest: envelope.piece_row("run", digest, piece) for digest, piece in pieces.items()}
+        _, sealed, pieces = envelope.Sealer(b"").seal(data) or (data, data, {})
+    rows = {digest: envelope.piece_row("run", digest, 0, piece) for digest, piece in pieces.items()}
     assert envelope.opened(events.completed(sealed), rows).result == data
 
 

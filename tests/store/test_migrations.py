@@ -13,7 +13,7 @@ import tarry
 from tarry.model.clock import SECOND, to_datetime, to_micros
 from tarry.model.events import FORMAT
 from tarry.operating import queues
-from tarry.store import sql
+from tarry.store import rows, sql
 from tarry.store.sqlite.doorbell import FifoDoorbell
 from tarry.testing.virtual_clock import VirtualClock
 from tests.fixtures import format_1
@@ -26,6 +26,7 @@ from tests.support.older import make_format_1
 from tests.support.waiting import until, until_logged
 
 NEW_TABLES = ("stream_writes", "pieces", "counters", "withdrawals", "checkpoints", "work", "terms")
+NEW_TABLES += ("workflows", "outboxes", "past_logs")
 
 
 async def version(store):
@@ -259,7 +260,7 @@ POSTGRES_COLUMNS = """
 
 async def test_row_classes_match_the_migrated_schema(one, store):
     expected = []
-    for table in sorted(TABLES, key=lambda table: sql.table_name(table.table)):
+    for table in sorted(rows.TABLES, key=lambda table: sql.table_name(table.table)):
         hints = get_type_hints(table)
         for place, name in enumerate(table.__struct_fields__, 1):
             kinds = (hints[name], *get_args(hints[name]))

@@ -15,7 +15,7 @@ from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
 from tests.support.databases import TABLES, path_of
 
-READS_A_SMALL_TABLE = {"workers", "leased_workers"}
+READS_A_SMALL_TABLE = {"workers", "leased_workers", "charter"}
 # Where the rules find or erase rows by a column that is not the whole key.
 BY_COLUMN = [
     (rows.RunRow, "owner"),
@@ -23,7 +23,8 @@ BY_COLUMN = [
     *((table, "run_id") for table in (rows.TokenRow, rows.LogRow, rows.PastHookRow)),
     *((table, "run_id") for table in (rows.RunResumeRow, rows.WatcherRow)),
     *((table, "run_id") for table in (rows.StreamRow, rows.StreamWriteRow, rows.ChunkRow)),
-    (rows.PieceRow, "run_id"),
+    *((table, "run_id") for table in (rows.PieceRow, rows.PastLogRow)),
+    (rows.WatcherRow, "waiter"),
     *((rows.WorkRow, column) for column in ("run_id", "line", "worker")),
     (rows.LimitRow, "name"),
 ]
@@ -110,7 +111,7 @@ async def postgres_plan(connection, text):
             leading = await connection.fetchval(
                 "SELECT pg_get_indexdef(to_regclass('tarry.' || $1), 1, true)", index or "none"
             )
-            is_bounded = leading and re.search(rf"\({leading} ", condition)
+            is_bounded = leading and re.search(rf"\({leading}[ ,]", condition)
             (searches if is_bounded else scans).append(f"{node['Node Type']} {index} {condition}")
     return searches, scans
 

@@ -8,7 +8,7 @@ import tarry
 from tarry.actors.run import actor
 from tarry.model.events import decode_event
 from tarry.store import reading
-from tarry.store.backend import RefusedError, UnavailableError
+from tarry.store.failures import RefusedError, UnavailableError
 from tests.hooks.support import Note, life, outcome, owner, started
 from tests.store.support import owned_run, send, start, together
 from tests.support.databases import query, refuse_rows

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 import tarry
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.store.rules.flush import Flush
 from tests.support.waiting import result, types, until
 

@@ -11,12 +11,10 @@ import pytest
 
 import tarry.store.postgres.backend  # noqa: F401  (so that `be_impatient` finds it)
 from tarry.model.events import FORMAT
-from tarry.store import sql
-from tarry.store.rows import ChunkKeyRow, PieceKeyRow, Row
+from tarry.store import rows, sql
 from tests.support import postgres
 
-TABLES = [table for table in Row.__subclasses__() if table not in (PieceKeyRow, ChunkKeyRow)]
-TABLES.sort(key=lambda table: table.lock_rank)
+TABLES = [table for table in rows.TABLES if table is not rows.CharterRow]
 
 
 def is_sqlite(store):

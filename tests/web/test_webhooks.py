@@ -12,7 +12,7 @@ import tarry
 from tarry.model import limits
 from tarry.model.ids import short_hash
 from tarry.store import store as store_module
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.web import webhook_app
 from tests.support.http import caller, head, listening, raw_caller, status_line
 from tests.support.waiting import result, types, until, until_logged

@@ -13,7 +13,7 @@ from typing import Any
 
 from tarry.errors import HookNotFoundError
 from tarry.model.commands import HookInfo
-from tarry.store.backend import RefusedError
+from tarry.store.failures import RefusedError
 from tarry.store.lanes import Callback
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import OvertakingError, Round, Send

@@ -20,6 +20,8 @@ from tarry.runtime import sites
 from tarry.runtime.current import body_or_none, step_scope
 from tarry.runtime.loop import internals
 from tarry.store.locations import Location
+from tarry.store.secrecy import keys
+from tarry.store.secrecy.keys import Given
 
 T = TypeVar("T")
 
@@ -31,8 +33,8 @@ class _ClientThread:
     which would wait there for a thread that does not exist.
     """
 
-    def __init__(self, location: Location | None) -> None:
-        self.client = Client(location)
+    def __init__(self, location: Location | None, encryption_keys: Given) -> None:
+        self.client = Client(location, encryption_keys=encryption_keys)
         self._closing: Future[None] = Future()
         opened: Future[BlockingPortal] = Future()
         self._thread = threading.Thread(
@@ -91,8 +93,9 @@ async def _as_list(items: AsyncIterable[T]) -> list[T]:
 class SyncClient:
     """Runs client calls on a thread of its own, which starts on first use and after each fork."""
 
-    def __init__(self, store: Location | None = None) -> None:
+    def __init__(self, store: Location | None = None, *, encryption_keys: Given = None) -> None:
         self._location = store
+        self._keys = None if encryption_keys is None else keys.read(encryption_keys).texts()
         self._lock = threading.RLock()
         self._open: _ClientThread | None = None
         _ALL.add(self)
@@ -140,7 +143,7 @@ class SyncClient:
         if self._open and self._open.client._joined not in (None, Client.stand_in):
             self.close()  # the test environment that it joined is over
         if self._open is None:
-            self._open = _ClientThread(self._location)
+            self._open = _ClientThread(self._location, self._keys)
             atexit.register(self.close)
         return self._open
 
@@ -158,9 +161,9 @@ class SyncClient:
         self.close()
 
 
-def connect_sync(store: Location | None = None) -> SyncClient:
+def connect_sync(store: Location | None = None, *, encryption_keys: Given = None) -> SyncClient:
     """A client for blocking code: `client.call(tarry.start(flow, 1))`."""
-    return SyncClient(store)
+    return SyncClient(store, encryption_keys=encryption_keys)
 
 
 def _after_fork() -> None:

@@ -18,6 +18,8 @@ from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
 from tarry.store.rules.calls import CallRequest
 from tarry.store.rules.starting import Start
+from tarry.store.secrecy import keys
+from tarry.store.secrecy.keys import Given
 from tarry.store.store import Store
 from tarry.worker.supervisor import Supervisor
 
@@ -42,7 +44,10 @@ class Client:
     on_demand: "Callable[[], Client] | None" = None
     refusal: str | None = None
 
-    def __init__(self, store: Location | None = None, *, create: bool = True) -> None:
+    def __init__(
+        self, store: Location | None = None, *, create: bool = True, encryption_keys: Given = None
+    ) -> None:
+        self.keys = keys.read(encryption_keys)
         self._location = store
         self._create = create
         self._joined: Client | None = None
@@ -63,7 +68,7 @@ class Client:
             raise FatalError(Client.refusal)
         self._joined = Client.stand_in
         if self._joined is None:
-            self.store = Store(self._backend())
+            self.store = Store(self._backend(), self.keys)
             await self.store.open(create=self._create, if_older=self._if_older)
             self.tokens = TokenActors(self.store)
             _open.append(self)
@@ -112,9 +117,9 @@ async def _lending_its_thread(scope: StepScope, work: Coroutine[Any, Any, T]) ->
         return await work
 
 
-def connect(store: Location | None = None) -> Client:
+def connect(store: Location | None = None, *, encryption_keys: Given = None) -> Client:
     """A client, for a process that only starts and resumes. Use it in `async with`."""
-    return Client(store)
+    return Client(store, encryption_keys=encryption_keys)
 
 
 def current() -> Client:

@@ -20,7 +20,7 @@ from tarry.model.cron import Timing
 from tarry.model.durations import Duration
 from tarry.runtime.definitions import BoundWorkflow, Workflow
 from tarry.store import listing, reading
-from tarry.store.rows import Plan, ScheduleRow, Values
+from tarry.store.rows import Plan, ScheduleRow
 from tarry.store.rules.scheduling import ActOnSchedule, Backfill, SaveSchedule, Seed, Trigger
 from tarry.store.tx.request import Request
 
@@ -111,8 +111,8 @@ async def _call(client: Client, request: Request[None]) -> None:
 
 
 async def _row(client: Client, name: str) -> ScheduleRow:
-    for values in await client.store.read("schedule", name=name):
-        return ScheduleRow(*values)
+    for row in await client.store.rows(ScheduleRow, "schedule", name=name):
+        return row
     raise ScheduleNotFoundError(name)
 
 
@@ -192,11 +192,13 @@ async def list_schedules(prefix: str | None = None) -> AsyncGenerator[ScheduleIn
     limits.text_size("prefix", "" if prefix is None else prefix)
     client, (first, last), after = connection.current(), listing.prefix_range(prefix or ""), ""
 
-    async def next_page() -> list[Values]:
+    async def next_page() -> list[ScheduleRow]:
         where = {"first": max(first, after), "after": after, "last": last}
-        return await client.store.read("schedules_between", limit=bounds.LISTING_PAGE_ROWS, **where)
+        return await client.store.rows(
+            ScheduleRow, "schedules_between", limit=bounds.LISTING_PAGE_ROWS, **where
+        )
 
     while rows := await client.run(next_page()):
-        for values in rows:
-            yield ScheduleInfo.of(ScheduleRow(*values))
-        after = rows[-1][0]
+        for row in rows:
+            yield ScheduleInfo.of(row)
+        after = rows[-1].name

@@ -19,6 +19,7 @@ from tarry.runtime.body import Body
 from tarry.runtime.current import body_or_none
 from tarry.runtime.journal import Journal
 from tarry.store import reading
+from tarry.store.rows import ResumeRow
 from tarry.store.rules.sending import Send
 from tarry.store.waking.notices import Replied, RunLeft, TokenChanged
 
@@ -164,7 +165,8 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
                 await watch.wait(is_near=True)
             while (replied := watch.first(Replied)) is None or replied.value is None:
                 rows = await store.read("answer", token=token, resume_id=resume_id)
-                answer, may_come = rows[0] if rows else (None, False)
+                rows = await store.decrypted(ResumeRow, rows)
+                answer, may_come = rows[0][-2:] if rows else (None, False)
                 if answer is not None:
                     return bytes(answer)
                 if not may_come:

@@ -163,7 +163,7 @@ class _Steps:
     def load(self, load: talk.Load) -> talk.Done:
         address, sys.argv = load.address, load.argv
         if Client.on_demand is None:
-            Client.on_demand = SyncClient(load.store).opened
+            Client.on_demand = SyncClient(load.store, encryption_keys=load.keys).opened
         if address.is_main:
             Client.refusal = (
                 f"The step {load.name} has process=True, so a child process imports "

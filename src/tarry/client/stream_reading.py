@@ -13,6 +13,7 @@ from tarry.codec.typed import ANY, codec_for
 from tarry.errors import RunNotFoundError, StreamRewoundError, TypeValidationError, UsageError
 from tarry.model import ids, limits
 from tarry.store import reading
+from tarry.store.rows import ChunkRow
 from tarry.store.store import Store
 from tarry.store.waking.notices import RunLeft, StreamWritten
 
@@ -49,13 +50,14 @@ async def _page(store: Store, run_id: str, name: str, place: _Place, count: int)
     if not (rows := await store.read("stream_page", run_id=run_id, name=name, **where)):
         raise RunNotFoundError(run_id)
     ended_at, length, withdrawn, closed, withdrawals, first_withdrawn, _, _ = rows[0]
+    chunks = [(run_id, name, *row[-2:]) for row in rows if row[-1] is not None]
     return _Page(
         length or 0,
         (length or 0) - (withdrawn or 0),
         bool(closed) or ended_at is not None,
         withdrawals or 0,
         _NO_WITHDRAWAL if first_withdrawn is None else first_withdrawn,
-        [row[-2:] for row in rows if row[-1] is not None],
+        [chunk[-2:] for chunk in await store.decrypted(ChunkRow, chunks)],
     )
 
 

@@ -16,6 +16,7 @@ from tarry.runtime.loop import internals
 from tarry.store import formats, reading
 from tarry.store.backend import Backend
 from tarry.store.locations import Location
+from tarry.store.secrecy.keys import Given
 from tarry.worker import builds, collector, forks
 from tarry.worker.catalog import Catalog
 from tarry.worker.lease import release
@@ -55,8 +56,9 @@ class Worker(Client):
         stall_limit: Duration = Settings.stall_limit,
         build: str | None = None,
         queues: Iterable[str] | None = None,
+        encryption_keys: Given = None,
     ) -> None:
-        super().__init__(store)
+        super().__init__(store, encryption_keys=encryption_keys)
         self._apps = as_list(workflows)
         self._settings = Settings(
             max_resident,

@@ -24,6 +24,7 @@ EXPIRE_POSTS = 500
 LOADED_EVENT_BYTES = 32 * _MIB  # past this, the large values in loaded events stay in the store
 LARGE_VALUE_BYTES = 256
 COPY_PAGE_BYTES = 4 * _MIB  # of such values, copied at a time
+TABLE_PAGE_ROWS = 4096  # of a table that is read from end to end
 STATEMENT_ROWS = 128  # on SQLite
 CACHED_ROWS = 8000
 MAIL_BESIDE_BYTES = 2**14  # an inbox this small is read along with its run

@@ -84,8 +84,10 @@ class Check:
         if not run.has_begun:  # its log has nothing to contradict, but it may not get to begin
             await self._check_arguments(run, workflow)
         if payload_shapes:
-            rows = await self._store.read("live_tokens_of_run", run_id=run.id, limit=run.length)
-            for token in (TokenRow(*values) for values in rows):
+            rows = await self._store.rows(
+                TokenRow, "live_tokens_of_run", run_id=run.id, limit=run.length
+            )
+            for token in rows:
                 if (shape := payload_shapes.get(token.hook_id or "", token.shape)) != token.shape:
                     await self._compare(run.workflow, token, shape)
 

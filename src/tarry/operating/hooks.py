@@ -92,29 +92,31 @@ async def in_use(
         limits.text_size("token", after)
         first = max(first, after + "\x01")  # the very next token, since none holds NUL
     now = store.clock.now()
-    rows = await store.read("tokens_in_use", first=first, last=last, now=now, limit=limit)
-    return [HookView.of(TokenRow(*values), now) for values in rows]
+    rows = await store.rows(TokenRow, "tokens_in_use", first=first, last=last, now=now, limit=limit)
+    return [HookView.of(row, now) for row in rows]
 
 
 async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | None:
     """All about one token, with up to `limit` owners and held payloads. None if it is unknown."""
     row = await reading.token(store, limits.check_name("token", token))
-    past = await store.read("past_hooks_of_token", token=token, limit=limit)
+    past = await store.rows(PastHookRow, "past_hooks_of_token", token=token, limit=limit)
     if row is None and not past:
         return None
     row = row or TokenRow(token)
-    hooks: list[TokenRow | PastHookRow] = [row, *(PastHookRow(*values) for values in past)]
+    hooks: list[TokenRow | PastHookRow] = [row, *past]
     owners = [
         Owner(each.run_id, each.hook_id, to_datetime(each.created_at), _brief(each.metadata))
         for each in hooks
         if each.run_id and each.hook_id
     ]
     fitting = _HELD_BYTES * row.held_count // max(1, row.held_bytes)
-    held = await store.read("held_of_token", token=token, limit=max(1, min(limit, fitting)))
+    held = await store.rows(
+        HeldRow, "held_of_token", token=token, limit=max(1, min(limit, fitting))
+    )
     return TokenView(
         HookView.of(row, store.clock.now()),
         owners[:limit],
-        [_held_payload(HeldRow(*values)) for values in held],
+        [*map(_held_payload, held)],
         await schema_of(store, row),
     )
 

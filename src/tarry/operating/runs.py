@@ -14,7 +14,7 @@ from tarry.model.failure import Failure
 from tarry.operating import holds, timeline, waits
 from tarry.operating.values import display, display_failure
 from tarry.store import listing, reading
-from tarry.store.rows import LimitRow, RunRow, TokenRow, WorkRow
+from tarry.store.rows import LimitRow, MailRow, RunRow, TokenRow, WorkRow
 from tarry.store.store import Store
 
 UNFINISHED: tuple[events.RunStatus, ...] = ("pending", "running", "stalled", "paused")
@@ -72,12 +72,12 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
     window = 1 if is_over else max(1, min(_TAIL_EVENTS, _TAIL_BYTES * run.length // run.size))
     tail = await timeline.read(store, run, None, window)
     created = tail[0] if tail[0].seq == 0 else (await timeline.read(store, run, 0, 1))[0]
-    hooks = await store.read("live_tokens_of_run", run_id=run.id, limit=LISTED)
-    children = await store.read("children_of_run", run_id=run.id, limit=LISTED)
+    hooks = await store.rows(TokenRow, "live_tokens_of_run", run_id=run.id, limit=LISTED)
+    children = await store.rows(RunRow, "children_of_run", run_id=run.id, limit=LISTED)
     queued = [] if is_over or run.packed_extras is None else await _queued(store, run)
     inbox_count = run.mail_end - run.mail_taken
     fitting = max(1, min(LISTED, _TAIL_BYTES * inbox_count // max(1, run.mail_bytes)))
-    mail = await store.read("mail_of_run", run_id=run.id, limit=fitting)
+    mail = await store.rows(MailRow, "mail_of_run", run_id=run.id, limit=fitting)
     ending = tail[-1] if isinstance(tail[-1], events.RunEnded) else None
     stall = run.extras().stall if run.status == "stalled" else None
     failure = getattr(ending or stall, "failure", None)
@@ -89,17 +89,17 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
         holds.stall_of(run),
         holds.pause_of(run),
         getattr(ending or run.extras().cancel, "reason", None),
-        waits.waits(run, tail, [TokenRow(*values) for values in hooks], queued, store.clock.now()),
+        waits.waits(run, tail, hooks, queued, store.clock.now()),
         0 if is_over else tail[0].seq,
-        [timeline.describe(events.decode_message(data)) for (data,) in mail],
+        [timeline.describe(events.decode_message(row.event)) for row in mail],
         inbox_count,
         run.buffered if ending is None else ending.untaken,
-        [RunView.of(RunRow(*values)) for values in children],
+        [*map(RunView.of, children)],
     )
 
 
 async def _queued(store: Store, run: RunRow) -> list[waits.Wait]:
-    rows = [WorkRow(*each) for each in await store.read("work_of_run", run_id=run.id, limit=LISTED)]
+    rows = await store.rows(WorkRow, "work_of_run", run_id=run.id, limit=LISTED)
     found = {
         line: LimitRow(*values)
         for line in {row.limit_line for row in rows if row.limit_line}

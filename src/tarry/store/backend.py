@@ -1,4 +1,4 @@
-"""What the store needs from a database, and the ways in which one can fail."""
+"""What the store needs from a database."""
 
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple, Protocol
@@ -12,22 +12,6 @@ from tarry.store.waking.doorbell import Doorbell
 
 Result = Outcome | Heavy | StoreError
 PATIENCE_SECONDS = 5.0  # for a lock or an answer, before the store counts as unavailable
-
-
-class UnavailableError(StoreError):
-    """A failure that may pass. If it was a commit that failed, it may still have happened."""
-
-
-class DroppedError(UnavailableError):
-    """A connection that used to work has gone silent. That says nothing of a new one."""
-
-
-class RefusedError(StoreError):
-    """The database would not take what a transaction wrote, and has rolled all of it back."""
-
-
-class NoRoomError(RefusedError, UnavailableError):
-    """A refusal that may pass."""
 
 
 class LiveWorker(NamedTuple):
@@ -47,7 +31,8 @@ class Backend(Protocol):
     def another(self) -> "Backend":
         """The same database, on connections of its own."""
 
-    async def open(self, *, create: bool) -> None: ...
+    async def open(self, *, create: bool) -> list[Values]:
+        """Gives the row of the charter, if it has one."""
 
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
         """Migrates in one transaction, unless workers have a lease. If so, it returns them."""
@@ -57,5 +42,11 @@ class Backend(Protocol):
 
     async def read(self, query: str, each: list[dict[str, Any]]) -> list[list[Values]]:
         """The rows for each set of parameters."""
+
+    async def outlast_commits(self) -> None:
+        """Returns once every transaction that has looked at the charter is over."""
+
+    async def scrub(self) -> None:
+        """Leaves no byte of what was deleted in the database's files, if it can reach them."""
 
     async def close(self) -> None: ...

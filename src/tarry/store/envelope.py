@@ -5,9 +5,9 @@ stores each once, however many events and values hold it. A piece has flags that
 coded. A small value has no envelope, and neither has any value of format 1.
 """
 
+import hmac
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from hashlib import sha256
 from typing import NamedTuple, TypeVar
 
 from msgspec import DecodeError, Raw, Struct, msgpack
@@ -88,6 +88,10 @@ def size_of(stored: bytes) -> int:
     return _read_envelope(stored[1:]).size
 
 
+def digests_of(stored: bytes) -> list[str]:
+    return _read_envelope(stored[1:]).pieces
+
+
 def digests_in(envelopes: list[Envelope]) -> list[str]:
     return [digest for each in envelopes for digest in each.pieces]
 
@@ -105,15 +109,20 @@ class Sealed(NamedTuple):
 class Sealer(dict[int, Sealed]):
     """Digests each large value once, however often it is asked for."""
 
+    __slots__ = ("_secret",)
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret  # of an encrypted store, where a digest must not confirm a guess
+
     def seal(self, value: bytes) -> Sealed | None:
         if len(value) < least_bytes() or value.startswith(MARK):
             return None
         if id(value) not in self:
-            self[id(value)] = _seal(value)
+            self[id(value)] = _seal(value, self._secret)
         return self[id(value)]
 
 
-def _seal(value: bytes) -> Sealed:
+def _seal(value: bytes, secret: bytes) -> Sealed:
     whole, done = memoryview(value), 0
     sealed = Envelope(len(value), [], [])
     pieces: dict[str, memoryview] = {}
@@ -121,7 +130,7 @@ def _seal(value: bytes) -> Sealed:
     for start, end in _stretches(whole, 0):
         for first in range(start, end, most):
             piece = whole[first : min(first + most, end)]
-            pieces[digest := sha256(piece).hexdigest()[:32]] = piece
+            pieces[digest := hmac.digest(secret, piece, "sha256").hex()[:32]] = piece
             sealed.pieces.append(digest)
             sealed.around.append(value[done:first])
             done = first + len(piece)
@@ -169,14 +178,14 @@ def _members(value: memoryview) -> Iterator[tuple[int, int]]:
         yield start, (end := start + len(member))
 
 
-def piece_row(run_id: str, digest: str, piece: memoryview) -> PieceRow:
+def piece_row(run_id: str, digest: str, log: int, piece: memoryview) -> PieceRow:
     """Compressed if that saves an eighth. A sample from its middle spares the attempt."""
     sample = piece[len(piece) // 2 :][:_SAMPLE_BYTES]
     if _pays(sample, zstd.compress(sample, _LEVEL)) and _pays(
         piece, packed := zstd.compress(piece, _LEVEL)
     ):
-        return PieceRow(run_id, digest, _COMPRESSED, packed)
-    return PieceRow(run_id, digest, 0, bytes(piece))
+        return PieceRow(run_id, digest, log, _COMPRESSED, packed)
+    return PieceRow(run_id, digest, log, 0, bytes(piece))
 
 
 def _pays(plain: memoryview, packed: bytes) -> bool:

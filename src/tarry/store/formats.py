@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from tarry import logs
 from tarry.errors import StoreError
 from tarry.model.events import FORMAT
-from tarry.store.backend import Backend, LiveWorker, UnavailableError
+from tarry.store.backend import Backend, LiveWorker
+from tarry.store.failures import UnavailableError
 
 IfOlder = Callable[[Backend], Awaitable[None]]
 _LOOK_SECONDS = 0.25

@@ -48,11 +48,10 @@ async def runs(
     for query, parameters in cycle(
         await _indexes(store, statuses, workflows, key, attributes or {}, parent)
     ):
-        rows = await store.read(
-            query, before=before[0], before_id=before[1], limit=page, **parameters
+        rows = await store.rows(
+            RunRow, query, before=before[0], before_id=before[1], limit=page, **parameters
         )
-        for values in rows:
-            run = RunRow(*values)
+        for run in rows:
             before = run.created_at, run.id
             if run.created_at < since:
                 return

@@ -1,7 +1,6 @@
 """Reads that need no transaction."""
 
 from collections.abc import AsyncIterator
-from itertools import starmap
 from typing import cast
 
 from tarry.errors import RunNotFoundError, SerializationError
@@ -9,24 +8,25 @@ from tarry.model import bounds
 from tarry.model.events import AnyEvent, Ending, RunFailed, decode_events
 from tarry.model.failure import Failure
 from tarry.store import envelope
-from tarry.store.rows import PieceRow, RunRow, TermsRow, TokenRow, WorkerRow
+from tarry.store.rows import LogRow, PieceRow, Row, RunRow, TermsRow, TokenRow, Values, WorkerRow
 from tarry.store.sql import as_list
 from tarry.store.store import Store
+from tarry.store.tx.operations import PAGE, Load, first_key
 
 _LONGEST_ROW = 256  # events, in any store: a page always reaches the end of its first row
 
 
 async def run(store: Store, run_id: str) -> RunRow:
-    for values in await store.read("run", run_id=run_id):
-        return RunRow(*values)
+    for row in await store.rows(RunRow, "run", run_id=run_id):
+        return row
     raise RunNotFoundError(run_id)
 
 
 async def ending(store: Store, run_id: str) -> Ending | None:
-    for (events,) in await store.read("run_ending", run_id=run_id):
-        if events is None:
+    for row in await store.rows(LogRow, "run_ending", run_id=run_id):
+        if not row.events:
             return None
-        return cast(Ending, (await opened(store, run_id, decode_events(events)[-1:]))[0])
+        return cast(Ending, (await opened(store, run_id, decode_events(row.events)[-1:]))[0])
     raise RunNotFoundError(run_id)
 
 
@@ -35,9 +35,9 @@ async def failures(store: Store, runs: list[RunRow]) -> dict[str, Failure]:
     stalls = {run.id: run.extras().stall for run in runs if run.status == "stalled"}
     found = {run_id: stall.failure for run_id, stall in stalls.items() if stall is not None}
     if failed := [run.id for run in runs if run.status == "failed"]:
-        for run_id, events in await store.read("run_endings", runs=as_list(failed)):
-            if events is not None and isinstance(last := decode_events(events)[-1], RunFailed):
-                found[run_id] = last.failure
+        for row in await store.rows(LogRow, "run_endings", runs=as_list(failed)):
+            if row.events and isinstance(last := decode_events(row.events)[-1], RunFailed):
+                found[row.run_id] = last.failure
     return found
 
 
@@ -48,7 +48,7 @@ async def registered_schema(store: Store, token: str, hook_id: str) -> str | Non
 
 
 async def token(store: Store, token: str) -> TokenRow | None:
-    return next((TokenRow(*values) for values in await store.read("token", token=token)), None)
+    return next(iter(await store.rows(TokenRow, "token", token=token)), None)
 
 
 async def workers(store: Store) -> list[WorkerRow]:
@@ -72,7 +72,8 @@ async def digests_stored(store: Store, run_id: str, digests: list[str]) -> set[s
 
 async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     """Some of the events from `first` on, of the log as it stood when `run` was read."""
-    rows = await store.read(
+    rows = await store.rows(
+        LogRow,
         "log_page",
         run_id=run.id,
         log=run.log,
@@ -84,8 +85,10 @@ async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     if not rows:  # pruned meanwhile
         raise RunNotFoundError(run.id)
     try:
-        events = [event for (data,) in rows for event in decode_events(data) if event.seq >= first]
-        if any(envelope.OPENING in data for (data,) in rows):
+        events = [
+            event for row in rows for event in decode_events(row.events) if event.seq >= first
+        ]
+        if any(envelope.OPENING in row.events for row in rows):
             return await opened(store, run.id, events)
     except envelope.DAMAGE as error:
         raise SerializationError(
@@ -106,10 +109,10 @@ async def opened(store: Store, run_id: str, events: list[AnyEvent]) -> list[AnyE
                 break
     if sealed:
         digests = {digest for each in sealed.values() for digest in each}
-        rows = await store.read("pieces", run_id=run_id, digests=as_list(digests))
+        rows = await store.rows(PieceRow, "pieces", run_id=run_id, digests=as_list(digests))
         if len(rows) < len(digests):  # pruned meanwhile
             raise RunNotFoundError(run_id)
-        pieces = {row.digest: row for row in starmap(PieceRow, rows)}
+        pieces = {row.digest: row for row in rows}
         for place in sealed:
             events[place] = envelope.opened(events[place], pieces)
     return events
@@ -120,6 +123,19 @@ async def log(store: Store, run: RunRow, first: int = 0) -> AsyncIterator[list[A
         page = await log_page(store, run, first)
         first += len(page)
         yield page
+
+
+async def pages(
+    store: Store, table: type[Row], after: Values | None = None
+) -> AsyncIterator[list[Values]]:
+    """A whole table in the order of its keys, as it is stored."""
+    after = after or first_key(table)
+    while True:
+        query, (parameters,) = Load(table, PAGE, [after]).as_search(store.clock.now)
+        if not (rows := await store.read(query, **parameters)):
+            return
+        after = rows[-1][: table.key_width]
+        yield rows
 
 
 def next_chunk_count(count: int, values: list[bytes]) -> int:

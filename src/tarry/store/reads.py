@@ -7,7 +7,8 @@ from typing import Any
 
 from tarry.errors import StoreError
 from tarry.model import bounds
-from tarry.store.backend import Backend, UnavailableError
+from tarry.store.backend import Backend
+from tarry.store.failures import UnavailableError
 from tarry.store.rows import Values
 
 _Read = tuple[dict[str, Any], "asyncio.Future[list[Values]]"]

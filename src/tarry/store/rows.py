@@ -4,9 +4,10 @@ import enum
 import json
 from typing import Any, ClassVar
 
-from msgspec import Struct, convert, msgpack
+from msgspec import DecodeError, Raw, Struct, convert, msgpack
 
 from tarry.errors import ErrorCode
+from tarry.model.charter import Charter
 from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo, RunTemplate
 from tarry.model.cron import Timing
@@ -31,10 +32,53 @@ class Row(Struct, gc=False):
     is_constant: ClassVar[bool] = False  # once it is there
     holds_events: ClassVar[bool] = False  # in its last column
     large_column: ClassVar[int] = -1  # the one that may be
+    private: ClassVar[tuple[str, ...]] = ()  # the columns that a key encrypts
+    is_partial: ClassVar[bool] = False  # it has only some of its table's columns
+
+    @staticmethod
+    def is_private(value: bytes) -> bool:
+        return True
 
     @classmethod
     def key_of(cls, values: Values) -> Any:
         return values[0] if cls.key_width == 1 else values[: cls.key_width]
+
+
+class CharterRow(Row):
+    """See tx/warden.py."""
+
+    table = "charter"
+
+    edition: int
+    packed: bytes | None
+
+    def charter(self) -> Charter:
+        return Charter() if self.packed is None else msgpack.decode(self.packed, type=Charter)
+
+
+class WorkflowRow(Row):
+    """A name that some worker has had."""
+
+    table, is_constant = "workflows", True
+
+    name: str
+    is_known: int = 1  # by which to find them all
+
+
+class OutboxRow(Row):
+    """How far the delivery of an application's outbox has come. See rules/outboxes.py."""
+
+    table, lock_rank = "outboxes", 1
+    private = ("packed_verdicts",)
+
+    id: str
+    turn: int = 0
+    worker: str = ""
+    packed_verdicts: bytes | None = None
+
+    def verdicts(self) -> dict[str, str | None]:
+        """On the entries that the outbox may still show as waiting: a refusal, or None."""
+        return msgpack.decode(self.packed_verdicts) if self.packed_verdicts else {}
 
 
 class Duties(Struct, omit_defaults=True):
@@ -88,6 +132,7 @@ class ScheduleRow(Row):
     """One with no plan is from format 1, and only says when a cron line last ticked."""
 
     table, lock_rank = "schedules", 1
+    private = ("packed_plan",)
 
     name: str
     seen_upto: int  # the latest time by which all its ticks were dealt with
@@ -155,6 +200,7 @@ _read_usage = msgpack.Decoder(Usage).decode
 
 class StartKeyRow(Row):
     table, key_width, lock_rank = "start_keys", 2, 3
+    private = ("digest",)
 
     key: str
     namespace: str
@@ -192,6 +238,7 @@ class TokenRow(Row, _HasExtras):
     """A token, and the last hook that claimed it."""
 
     table, lock_rank = "tokens", 4
+    private = ("metadata", "packed_extras")
 
     token: str
     live: int = 0
@@ -267,8 +314,20 @@ class Extras(Struct, omit_defaults=True):
 _read_extras = msgpack.Decoder(Extras).decode
 
 
+class _Reasons(Struct):
+    """The extras that hold an error's text, or a person's."""
+
+    cancel: Raw = Raw()
+    stall: Raw = Raw()
+    pause: Raw = Raw()
+
+
+_read_reasons, _NO_REASONS = msgpack.Decoder(_Reasons).decode, _Reasons()
+
+
 class RunRow(Row, _HasExtras):
     table, lock_rank = "runs", 5
+    private = ("packed_extras",)
 
     id: str
     workflow: str
@@ -299,6 +358,14 @@ class RunRow(Row, _HasExtras):
     offered_upto: int | None = None  # while it lies stalled: the last arrival that need not try it
     deadline: int | None = None  # its next timer or time limit, as of its last flush
     place: str | None = None  # among the due runs, if it has a standing and is not due by a timer
+
+    @staticmethod
+    def is_private(value: bytes) -> bool:
+        """The rest stay readable, so that most runs can be listed with no key."""
+        try:
+            return _read_reasons(value) != _NO_REASONS
+        except DecodeError:
+            return True
 
     @property
     def has_begun(self) -> bool:
@@ -336,6 +403,7 @@ class WorkRow(Row):
     """A step or a run that waits for a limit or a slot, or that now has them."""
 
     table, key_width, lock_rank = "work", 2, 6
+    private = ("packed_call",)
 
     run_id: str
     name: str  # empty for the run itself
@@ -362,7 +430,7 @@ class LogRow(Row):
     """Events that were committed together."""
 
     table, key_width, follows = "log", 3, RunRow
-    holds_events = True
+    holds_events, private = True, ("events",)
 
     run_id: str
     log: int
@@ -370,29 +438,43 @@ class LogRow(Row):
     events: bytes
 
 
+class PastLogRow(Row):
+    """A run's log that another has followed. It stands for any earlier ones too."""
+
+    table, key_width = "past_logs", 2
+
+    run_id: str
+    log: int
+    ended_at: int
+
+
 class PieceRow(Row):
     """Part of a large value that a run's logs hold. See envelope.py."""
 
     table, key_width, follows = "pieces", 2, RunRow
+    private = ("data",)
 
     run_id: str
     digest: str
+    log: int  # the last that needs it
     flags: int
     data: bytes
 
 
 class PieceKeyRow(Row):
-    """A piece without its data, to learn whether the run has it. It is only read."""
+    """A piece without its data, to learn whether the run has it."""
 
     table, key_width, follows = "pieces", 2, RunRow
+    is_partial = True
 
     run_id: str
     digest: str
+    log: int
 
 
 class MailRow(Row):
     table, key_width, follows = "mail", 2, RunRow
-    holds_events = True
+    holds_events, private = True, ("event",)
 
     run_id: str
     seq: int
@@ -404,7 +486,7 @@ class HeldRow(Row):
     """A posted payload that waits for a hook, or one of a live hook's backlog."""
 
     table, key_width, follows = "held", 2, TokenRow
-    holds_events = True
+    holds_events, private = True, ("event",)
 
     token: str
     seq: int
@@ -417,6 +499,7 @@ class ResumeRow(Row):
     """A resume id, claimed for its token."""
 
     table, key_width = "resumes", 2
+    private = ("digest", "answer")
 
     token: str
     resume_id: str
@@ -441,6 +524,7 @@ class PastHookRow(Row):
     """A hook whose token has since been claimed again."""
 
     table, key_width = "past_hooks", 2
+    private = ("metadata",)
 
     token: str
     hook_id: str
@@ -501,7 +585,7 @@ class StreamWriteRow(Row):
 
 class ChunkRow(Row):
     table, key_width = "chunks", 3
-    large_column = -2
+    large_column, private = -2, ("value",)
 
     run_id: str
     name: str
@@ -514,6 +598,7 @@ class ChunkKeyRow(Row):
     """A chunk without its value. It is only read."""
 
     table, key_width = "chunks", 3
+    is_partial = True
 
     run_id: str
     name: str
@@ -523,6 +608,7 @@ class ChunkKeyRow(Row):
 
 class CheckpointRow(Row):
     table, key_width = "checkpoints", 2
+    private = ("value",)
 
     run_id: str
     step_id: str
@@ -535,3 +621,8 @@ class ShapeRow(Row):
 
     id: str
     json_schema: str
+
+
+TABLES = sorted(
+    (table for table in Row.__subclasses__() if not table.is_partial), key=lambda t: t.lock_rank
+)

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextvars import Context
 from functools import partial
+from itertools import starmap
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -13,27 +14,27 @@ import anyio
 from tarry import logs, telemetry
 from tarry.errors import StoreError
 from tarry.model import bounds, ids
+from tarry.model.charter import Charter
 from tarry.model.events import FORMAT
 from tarry.store import formats
-from tarry.store.backend import (
-    PATIENCE_SECONDS,
-    Backend,
-    DroppedError,
-    RefusedError,
-    Result,
-    UnavailableError,
-)
+from tarry.store.backend import PATIENCE_SECONDS, Backend, Result
+from tarry.store.failures import DroppedError, RefusedError, UnavailableError
 from tarry.store.lanes import MAIN, SEARCHING, Batch, Callback, HeavyLane, Lane
 from tarry.store.reads import Reads
-from tarry.store.rows import RunRow, Values
+from tarry.store.rows import Row, RunRow, Values
+from tarry.store.secrecy.cipher import private_places
+from tarry.store.secrecy.keys import MARK, NO_KEYS, Keys, key_id_in
 from tarry.store.tx.own_rows import OwnRows
 from tarry.store.tx.request import Request
 from tarry.store.tx.transaction import Outcome, Transaction
 from tarry.store.tx.unlocked import Heavy
+from tarry.store.tx.view import OnFailure
+from tarry.store.tx.warden import Amend, Edition, Warden
 from tarry.store.waking.notices import Notice, RunAlert
 from tarry.store.waking.switchboard import Switchboard
 
 T = TypeVar("T")
+R = TypeVar("R", bound=Row)
 _REQUEST = itemgetter(0)
 
 
@@ -54,10 +55,12 @@ class Store:
     queued fail together, so none overtakes one that will be repeated.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, keys: Keys = NO_KEYS, *, is_mover: bool = False) -> None:
         self.backend = backend
         self.clock = backend.clock
         self.id = ids.new_id(self.clock.now())
+        self.warden = Warden(backend.name, keys, self.id, is_mover=is_mover)
+        self.on_failure: OnFailure | None = None
         self.loop = asyncio.get_running_loop()
         self.switchboard = Switchboard(backend.doorbell)
         self.telemetry = telemetry.if_set_up()
@@ -79,7 +82,8 @@ class Store:
         self, *, create: bool = True, if_older: formats.IfOlder = formats.refuse
     ) -> None:
         try:
-            await self.backend.open(create=create)
+            self.warden.adopt(await self.backend.open(create=create))
+            self.warden.check_may_open()
             await self.backend.doorbell.open(self.id, self._heard)
             if self.backend.format < FORMAT:
                 await if_older(self.backend)
@@ -179,6 +183,34 @@ class Store:
         finally:
             self._reads -= 1
 
+    async def rows(self, table: type[R], query: str, /, **parameters: Any) -> list[R]:
+        """For a query that gives whole rows."""
+        return [*starmap(table, await self.decrypted(table, await self.read(query, **parameters)))]
+
+    async def decrypted(self, table: type[Row], rows: list[Values]) -> list[Values]:
+        """Each begins as a row of the table does."""
+        if self.backend.format < FORMAT:
+            return rows
+        cipher, places = self.warden.edition.cipher, private_places(table, table.__struct_fields__)
+        values = [row[place] for place, _ in places for row in rows]
+        key_ids = {key_id_in(each) for each in values if each and each.startswith(MARK)}
+        if not key_ids and cipher.charter.has_clear:
+            return rows
+        if not key_ids <= cipher.charter.secrets.keys():
+            cipher = (await self.read_charter()).cipher
+        return cipher.decrypted(table, rows)
+
+    async def read_charter(self) -> Edition:
+        return self.warden.adopt(await self.read("charter"))
+
+    async def amend(self, change: Callable[[Charter], Charter]) -> None:
+        """Returns once no commit under an earlier edition can still come."""
+        while True:
+            edition = await self.read_charter()
+            if (charter := change(edition.charter)) == edition.charter:
+                return await self.backend.outlast_commits()
+            await self.call(Amend(edition.number, charter))
+
     def _gather(self, lane: Lane, expected: int) -> None:
         """Commits once those whom the last commit answered are back, or the queue stops growing."""
         if not lane.queue:
@@ -208,7 +240,8 @@ class Store:
         if not batch:
             return self.soon(self._gather, lane, len(lane.queue))
         requests = [*map(_REQUEST, batch)]
-        work = Transaction(requests, self.clock.now, self._last_created, self._own_rows, lane.name)
+        own = self._own_rows, lane.name, self.warden, self.on_failure
+        work = Transaction(requests, self.clock.now, self._last_created, *own)
         work.may_step_aside = may_step_aside and lane is self._main
         if lane.locked_batches:
             work.is_contended, lane.locked_batches = True, lane.locked_batches - 1
@@ -287,11 +320,11 @@ class Store:
             self.backend.doorbell.send(others)
 
 
-async def call_apart(backend: Backend, request: Request[T]) -> T:
+async def call_apart(usual: Store, request: Request[T]) -> T:
     """On a connection of its own, for when the usual one, or its loop, is held up."""
-    store = Store(backend.another())
+    store = Store(usual.backend.another(), usual.warden.keys)
     try:
-        await store.backend.open(create=False)
+        store.warden.adopt(await store.backend.open(create=False))
         return await store.call(request)
     finally:
         with anyio.CancelScope(shield=True):

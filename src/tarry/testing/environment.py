@@ -18,6 +18,7 @@ from tarry.runtime.current import step_scope
 from tarry.runtime.definitions import Step, Workflows
 from tarry.runtime.specs import StepSpec
 from tarry.store.backend import Backend
+from tarry.store.rows import Values
 from tarry.store.sqlite.backend import Sqlite
 from tarry.testing.virtual_clock import VirtualClock
 
@@ -31,11 +32,12 @@ _IDLE_SECONDS = 0.005
 class _ThrowAwaySqlite(Sqlite):
     """Nothing in it outlives the test, so a commit need not wait for the disk."""
 
-    async def open(self, *, create: bool) -> None:
-        await super().open(create=create)
+    async def open(self, *, create: bool) -> list[Values]:
+        charter = await super().open(create=create)
         await self._writer.call(
             lambda file: file.connection().execute("PRAGMA synchronous = OFF").close()
         )
+        return charter
 
 
 class _StandIn(Client):

@@ -76,7 +76,7 @@ class Lease:
             asked_at = self._asked_at
             await anyio.sleep(self.renews_every / 2)
             if asked_at is not None and asked_at == self._asked_at and self.is_due:
-                await self._renew_by(partial(call_apart, self._store.backend))
+                await self._renew_by(partial(call_apart, self._store))
 
     async def renew(self) -> None:
         self._asked_at = self._asked_at or self._store.loop.time()

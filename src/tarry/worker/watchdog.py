@@ -95,7 +95,7 @@ class Watchdog:
         logs.get_logger().error("workflow_hung", run_id=actor.run_id)
         # Recorded from here, as a body that is stuck outside Python never lets the loop do it.
         with suppress(StoreError):
-            asyncio.run(call_apart(self._store.backend, RecordHang(actor.run_id)))
+            asyncio.run(call_apart(self._store, RecordHang(actor.run_id)))
         if at_work(self._stack()) == working:
             actor.blame_for_hang()
             self._raise_in_the_loop()
@@ -104,7 +104,7 @@ class Watchdog:
         """Only once its result would be of no use, as it may simply be slow."""
         store, is_of_use = self._store, not blocker.is_overdue
         with suppress(StoreError):
-            is_of_use = is_of_use and asyncio.run(call_apart(store.backend, IsMember(store.id)))
+            is_of_use = is_of_use and asyncio.run(call_apart(store, IsMember(store.id)))
         if not is_of_use and attempt.at_work(self._stack()) is blocker:
             logs.get_logger().error("step_hung", run_id=blocker.run_id, step=blocker.step.name)
             self._raise_in_the_loop()

@@ -346,7 +346,9 @@ class RunActor:
         return None
 
     def _submit_flush(self, flush: Flush) -> Found:
-        if flush.size > 2 * bounds.PIECE_BYTES and (pieces := uploads.pieces_ahead_of(flush)):
+        if flush.size > 2 * bounds.PIECE_BYTES and (
+            pieces := uploads.pieces_ahead_of(flush, self._store)
+        ):
             self._in_task(uploads.upload(self._store, flush, pieces), _NEEDS_FLUSH)
             return None
         if self._failed_drains >= flushes.FINAL_DRAIN_TRIES and flushes.is_final_drain(flush):

@@ -11,11 +11,11 @@ from tarry.store.rules.pieces import KeepPiece
 from tarry.store.store import Store, resolve
 
 
-def pieces_ahead_of(flush: Flush) -> dict[str, memoryview]:
+def pieces_ahead_of(flush: Flush, store: Store) -> dict[str, memoryview]:
     """Those that have not yet gone ahead. The flush is told their digests."""
     if flush.sealer is not None:
         return {}
-    flush.sealer = envelope.Sealer()
+    flush.sealer = envelope.Sealer(store.warden.edition.cipher.secret)
     for event in (*flush.facts, *flush.starts, *([flush.closing.ending] if flush.closing else ())):
         for value in envelope.values_in(event):
             flush.sealer.seal(value)

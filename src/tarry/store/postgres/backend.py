@@ -12,7 +12,9 @@ import asyncpg
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
 from tarry.model.events import FORMAT
-from tarry.store.backend import LiveWorker, RefusedError, Result
+from tarry.store import sql
+from tarry.store.backend import LiveWorker, Result
+from tarry.store.failures import RefusedError
 from tarry.store.lanes import HEAVY, MAIN, SEARCHING
 from tarry.store.postgres import schema, sessions, statements, url
 from tarry.store.postgres.clock import ServerClock
@@ -44,15 +46,18 @@ class Postgres:
     def another(self) -> "Postgres":
         return Postgres(self.location, self._address)
 
-    async def open(self, *, create: bool) -> None:
-        async def prepare(connection: Connection) -> None:
+    async def open(self, *, create: bool) -> list[Values]:
+        async def prepare(connection: Connection) -> list[Values]:
             await connection.execute(sessions.BEGIN_DURABLY)
             await self._clock.synchronise(connection)
             self.format = await schema.prepare(connection, self.name, create=create)
+            is_current = self.format == FORMAT
+            charter = await statements.read(connection, "charter", {}) if is_current else []
             await connection.execute("COMMIT")
             self._main.note_server(connection)
+            return charter
 
-        await self._main.link.use(prepare)
+        return await self._main.link.use(prepare)
 
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
         async def migrate(connection: Connection) -> list[LiveWorker]:
@@ -98,6 +103,14 @@ class Postgres:
             return rows
 
         return await self._reader.use(fetch)
+
+    async def outlast_commits(self) -> None:
+        lock = f"LOCK TABLE tarry.{sql.table_name('charter')}"
+        script = f"{sessions.BEGIN} SET LOCAL lock_timeout = {sessions.PATIENCE_MS}; {lock}; COMMIT"
+        await self._main.link.use(lambda connection: connection.execute(script))
+
+    async def scrub(self) -> None:
+        """The server's files are its own."""
 
     async def close(self) -> None:
         for task in self._commits.values():

@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import asyncpg
 
 from tarry.runtime.loop import internals
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.store.postgres.url import Address
 
 T = TypeVar("T")

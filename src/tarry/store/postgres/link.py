@@ -12,7 +12,8 @@ import asyncpg
 
 from tarry.errors import StoreError
 from tarry.runtime.loop import internals
-from tarry.store.backend import PATIENCE_SECONDS, DroppedError, UnavailableError
+from tarry.store.backend import PATIENCE_SECONDS
+from tarry.store.failures import DroppedError, UnavailableError
 from tarry.store.postgres import dialling
 from tarry.store.postgres.url import Address
 

@@ -4,7 +4,8 @@ import time
 
 import asyncpg
 
-from tarry.store.backend import PATIENCE_SECONDS, NoRoomError, RefusedError
+from tarry.store.backend import PATIENCE_SECONDS
+from tarry.store.failures import NoRoomError, RefusedError
 from tarry.store.postgres import checked, sessions, statements
 from tarry.store.postgres.clock import ServerClock
 from tarry.store.postgres.link import Connection, Link

@@ -41,7 +41,7 @@ def go_on(
     log.append(
         tx, run, [*logged, *late, *returned, replace(continued, time=tx.now, untaken=untaken)]
     )
-    log.begin_another(run)
+    log.begin_another(tx, run)
     assert closing.created is not None
     created = replace(
         closing.created,

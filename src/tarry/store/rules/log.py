@@ -8,7 +8,7 @@ from tarry.errors import RunNotFoundError
 from tarry.model import bounds, limits
 from tarry.model.events import AnyEvent, Ending, RunCreated, decode_events, encode
 from tarry.store import envelope
-from tarry.store.rows import LogRow, RunRow
+from tarry.store.rows import LogRow, PastLogRow, RunRow
 from tarry.store.rules import pieces
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -58,7 +58,8 @@ def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent], *, are_sealed: bool) 
     return are_whole
 
 
-def begin_another(run: RunRow) -> None:
+def begin_another(tx: Tx, run: RunRow) -> None:
+    tx.add((run.id, run.log), PastLogRow(run.id, run.log, tx.now))
     run.log += 1
     run.length = run.size = run.applied = run.buffered = run.buffered_bytes = 0
 

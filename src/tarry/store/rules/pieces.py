@@ -12,12 +12,14 @@ from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
+_EVERY_LOG = 2**62
+
 
 def sealed(tx: Tx, run: RunRow, events: list[AnyEvent]) -> list[AnyEvent]:
     """The events as they are stored. The run's size counts each value whole, as replay does."""
 
     def seal(value: bytes) -> bytes:
-        value = kept(tx, run.id, value)
+        value = kept(tx, run, value)
         if value.startswith(envelope.MARK):  # also one that is copied from an earlier log
             run.size += envelope.size_of(value) - len(value)
         return value
@@ -25,18 +27,33 @@ def sealed(tx: Tx, run: RunRow, events: list[AnyEvent]) -> list[AnyEvent]:
     return [envelope.with_values(event, seal) for event in events]
 
 
-def kept(tx: Tx, run_id: str, value: bytes) -> bytes:
+def kept(tx: Tx, run: RunRow, value: bytes) -> bytes:
     """The value itself, or if it is large an envelope, whose pieces the run then has."""
     if large := tx.bulk.sealer.seal(value):
-        _keep(tx, run_id, large.pieces)
-    return large.stored if large else value
+        _keep(tx, run, large.pieces)
+        return large.stored
+    if value.startswith(envelope.MARK):
+        for digest in envelope.digests_of(value):
+            _is_kept(tx, run, digest)
+    return value
 
 
-def _keep(tx: Tx, run_id: str, pieces: dict[str, memoryview]) -> None:
+def _keep(tx: Tx, run: RunRow, pieces: dict[str, memoryview]) -> None:
+    # A start key is compared with the first arguments for as long as the run is there.
+    is_keyed = not (run.log or run.length) and run.extras().key is not None
     for digest, piece in pieces.items():
-        key = run_id, digest
-        if not (tx.get(PieceKeyRow, key) or tx.has_added(PieceRow, key) or tx.will_run_again):
-            tx.add(key, envelope.piece_row(run_id, digest, piece))
+        if not (_is_kept(tx, run, digest) or tx.will_run_again):
+            log = _EVERY_LOG if is_keyed else run.log
+            tx.add((run.id, digest), envelope.piece_row(run.id, digest, log, piece))
+
+
+def _is_kept(tx: Tx, run: RunRow, digest: str) -> bool:
+    """If so, it is kept for this log too."""
+    key = run.id, digest
+    row = tx.get(PieceRow, key) if tx.has_added(PieceRow, key) else tx.get(PieceKeyRow, key)
+    if row is not None:
+        row.log = max(row.log, run.log)
+    return row is not None
 
 
 class KeepPiece(Request[Stale | None]):
@@ -61,7 +78,7 @@ class KeepPiece(Request[Stale | None]):
         run = tx.get(RunRow, self.fence.run_id)
         if run is None or not self.fence.holds_for(run):
             return Stale(went_back=self.fence.is_ahead_of(run))
-        _keep(tx, run.id, {self.digest: self.piece})
+        _keep(tx, run, {self.digest: self.piece})
         return None
 
 

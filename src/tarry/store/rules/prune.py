@@ -74,7 +74,7 @@ def _delete(tx: Tx, run: RunRow) -> None:
     for key, value in extras.attributes.items():
         tx.delete(tables.AttributeRow, (key, value, run.created_at, run.id))
     for table in _OWNED_BY_A_RUN:
-        tx.erase(table, "run_id", run.id)
+        tx.erase(table, run_id=run.id)
     tx.delete(RunRow, run.id)
 
 

@@ -42,7 +42,7 @@ def decide(tx: Tx, run: RunRow, command: QueueCommand) -> list[events.AnyEvent]:
 
 
 def _queue(tx: Tx, run: RunRow, command: QueueStep) -> None:
-    call = replace(command.call, arguments=pieces.kept(tx, run.id, command.call.arguments))
+    call = replace(command.call, arguments=pieces.kept(tx, run, command.call.arguments))
     key = _key((run.id, run.log), call.op, call.starts)
     place = run.standing().place(tx.now, run.id, call.op, key[1])
     row = WorkRow(*key, command.route.line, place, tx.now, command.manner)

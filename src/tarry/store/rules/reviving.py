@@ -79,7 +79,7 @@ def _unqueued(copied: list[AnyEvent]) -> list[AnyEvent]:
 def begin_log(
     tx: Tx, run: RunRow, before: list[AnyEvent], mark: AnyEvent, after: list[AnyEvent], applied: int
 ) -> None:
-    log.begin_another(run)
+    log.begin_another(tx, run)
     log.append(tx, run, before, copied=True)
     log.append(tx, run, [mark])
     log.append(tx, run, [*after, *_unqueued([*before, *after])], copied=True)

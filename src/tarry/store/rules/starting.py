@@ -89,11 +89,11 @@ def _create(tx: Tx, new: NewRun, begins: int) -> tuple[RunRow, events.RunCreated
         scheduled_for=new.scheduled_for,
         seq=0,
     )
+    if new.key is not None:
+        run.set_extras(key=(new.key.text, new.key.namespace))
     log.append(tx, run, [created])
     if new.attributes:
         attributes.change(tx, run, dict(new.attributes))
-    if new.key is not None:
-        run.set_extras(key=(new.key.text, new.key.namespace))
     return run, created
 
 

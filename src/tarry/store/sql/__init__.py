@@ -9,18 +9,28 @@ import re
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_type_hints
 
 from msgspec import json
 
 from tarry.errors import StoreError
 from tarry.model.events import FORMAT
+from tarry.store.rows import TABLES, Row
 
 Dialect = Literal["sqlite", "postgres"]
 _FOLDER = Path(__file__).parent
 _SPELLINGS = {
-    "sqlite": {"tarry.": "", ' COLLATE "C"': "", " BYTEA": " BLOB"},
-    "postgres": {" WITHOUT ROWID": "", "json_each(": "json_array_elements_text("},
+    "sqlite": {
+        "tarry.": "",
+        ' COLLATE "C"': "",
+        " BYTEA": " BLOB",
+        "NOW_IN_SECONDS": "strftime('%s', 'now')",
+    },
+    "postgres": {
+        " WITHOUT ROWID": "",
+        "json_each(": "json_array_elements_text(",
+        "NOW_IN_SECONDS": "date_part('epoch', now())::bigint",
+    },
 }
 
 
@@ -50,7 +60,28 @@ def queries(dialect: Dialect, format: int = FORMAT) -> dict[str, Query]:
             name, _, only = title.partition(".")
             if only in ("", dialect):
                 found[name] = _number_parameters(in_dialect(text, dialect, format), dialect)
+    for table in TABLES:
+        text = in_dialect(_page_of(table), dialect, format)
+        found[f"page_of_{table.table}"] = _number_parameters(text, dialect)
     return found
+
+
+def _page_of(table: type[Row]) -> str:
+    """Rows in the order of their keys, up to the first that reaches `bytes`."""
+    key = table.__struct_fields__[: table.key_width]
+    columns, after = ", ".join(key), ", ".join(f":after_{column}" for column in key)
+    rows = f"FROM tarry.{table.table} WHERE ({columns}) > ({after}) ORDER BY {columns}"
+    hints = get_type_hints(table)
+    blobs = [each for each in table.__struct_fields__ if hints[each] in (bytes, bytes | None)]
+    size = " + ".join(["0", *(f"coalesce(length({column}), 0)" for column in blobs)])
+    return f"""
+        SELECT * {rows} LIMIT (
+            SELECT count(*) FROM (
+                SELECT sum(row_size) OVER (ORDER BY {columns}) - row_size AS bytes_before
+                FROM (SELECT {columns}, {size} AS row_size {rows} LIMIT :limit) AS sizes
+            ) AS page WHERE bytes_before < CAST(:bytes AS BIGINT)
+        )
+    """
 
 
 def _number_parameters(text: str, dialect: Dialect) -> Query:

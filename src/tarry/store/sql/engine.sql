@@ -66,6 +66,9 @@ SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at L
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;
 
+-- name: charter
+SELECT * FROM tarry.charter ORDER BY edition DESC LIMIT 1;
+
 -- name: last_arrival
 SELECT value FROM tarry.counters WHERE name = 'workers';
 
@@ -76,22 +79,22 @@ SELECT id, host, pid FROM tarry.workers WHERE lease_until > :now ORDER BY starte
 SELECT * FROM tarry.runs WHERE id = :run_id;
 
 -- name: run_ending
-SELECT CASE WHEN r.ended_at IS NOT NULL THEN (
+SELECT r.id, r.log, r.length, CASE WHEN r.ended_at IS NOT NULL THEN (
     SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length
 ) END
 FROM tarry.runs AS r WHERE r.id = :run_id;
 
 -- name: run_endings
-SELECT w.value, (
-    SELECT (SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length)
-    FROM tarry.runs AS r WHERE r.id = w.value COLLATE "C" AND r.ended_at IS NOT NULL
+SELECT r.id, r.log, r.length, (
+    SELECT events FROM tarry.log WHERE run_id = r.id AND log = r.log AND upto = r.length
 )
-FROM json_each(:runs) AS w;
+FROM json_each(:runs) AS w CROSS JOIN tarry.runs AS r
+WHERE r.id = w.value COLLATE "C" AND r.ended_at IS NOT NULL;
 
 -- name: log_page
 -- Rows up to the first that reaches `bytes`. The others are only measured.
 -- It has no join, which a plan that was made for an empty table might run in square time.
-SELECT events FROM tarry.log
+SELECT * FROM tarry.log
 WHERE run_id = :run_id AND log = :log AND upto > :after AND upto <= (
     SELECT max(upto) FROM (
         SELECT upto, sum(size) OVER (ORDER BY upto) - size AS bytes_before FROM (
@@ -144,7 +147,7 @@ SELECT json_schema FROM tarry.shapes WHERE id = coalesce(
 ) COLLATE "C";
 
 -- name: answer
-SELECT a.answer, CASE
+SELECT a.*, CASE
     WHEN a.outlives_hook = 1 THEN EXISTS (SELECT 1 FROM tarry.runs WHERE id = a.run_id AND ended_at IS NULL)
     ELSE EXISTS (SELECT 1 FROM tarry.tokens WHERE token = a.token AND hook_id = a.hook_id AND live = 1)
 END
@@ -173,7 +176,7 @@ ORDER BY seq LIMIT 1 OFFSET :skip;
 
 -- name: chunks_of_step
 -- The stream is compared in a way that keeps its own index out of the plan.
-SELECT seq, value FROM tarry.chunks
+SELECT * FROM tarry.chunks
 WHERE step_id = :step_id AND seq >= :first AND run_id || '' = :run_id AND name || '' = :name
 ORDER BY seq LIMIT :limit OFFSET :skip;
 
@@ -184,7 +187,7 @@ UNION
 SELECT run_id, name, 1 FROM tarry.streams WHERE last_step = :step_id AND closed = 1;
 
 -- name: checkpoint
-SELECT marks, value FROM tarry.checkpoints WHERE run_id = :run_id AND step_id = :step_id;
+SELECT * FROM tarry.checkpoints WHERE run_id = :run_id AND step_id = :step_id;
 
 -- name: streams
 SELECT name FROM tarry.streams WHERE run_id = :run_id ORDER BY name;

@@ -10,7 +10,7 @@ SELECT * FROM tarry.runs WHERE parent = :run_id LIMIT :limit;
 SELECT * FROM tarry.tokens WHERE run_id = :run_id AND live = 1 LIMIT :limit;
 
 -- name: mail_of_run
-SELECT event FROM tarry.mail WHERE run_id = :run_id ORDER BY seq LIMIT :limit;
+SELECT * FROM tarry.mail WHERE run_id = :run_id ORDER BY seq LIMIT :limit;
 
 -- name: tokens_in_use.sqlite
 -- The first bracket is the index's own condition. The second leaves out retentions that are over.

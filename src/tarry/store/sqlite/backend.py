@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import time
 from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
@@ -10,15 +11,17 @@ from typing import Any
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
 from tarry.model.events import FORMAT
-from tarry.store.backend import LiveWorker, NoRoomError, RefusedError
+from tarry.store.backend import PATIENCE_SECONDS, LiveWorker
+from tarry.store.failures import NoRoomError, RefusedError
 from tarry.store.rows import Values
-from tarry.store.sqlite import statements
+from tarry.store.sqlite import scrubbing, statements
 from tarry.store.sqlite.doorbell import FifoDoorbell
 from tarry.store.sqlite.file import SqliteFile
 from tarry.store.sqlite.thread import SqliteThread
 from tarry.store.tx.transaction import Outcome, Transaction
 from tarry.store.waking.doorbell import Doorbell
 
+_SECONDS_BETWEEN_TRIES = 0.1
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
@@ -36,10 +39,15 @@ class Sqlite:
     def another(self) -> "Sqlite":
         return Sqlite(Path(self.name))
 
-    async def open(self, *, create: bool) -> None:
+    async def open(self, *, create: bool) -> list[Values]:
         await self._writer.start()
         self.format = await self._writer.call(lambda file: file.prepare(create=create))
         await self._reader.start()
+        if self.format < FORMAT:
+            return []
+        return await self._writer.call(
+            lambda file: statements.read(file.connection(), "charter", {})
+        )
 
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:
         live = await self._writer.call(lambda file: file.migrate(dead, self.clock.now()))
@@ -62,6 +70,8 @@ class Sqlite:
                 if error.sqlite_errorcode == sqlite3.SQLITE_ERROR:
                     raise RefusedError(problem) from None
                 raise
+            except StoreError:
+                raise
             except Exception as error:  # a constraint, or a value that SQLite cannot hold
                 raise RefusedError(f"The store {self.name} failed: {error!r}") from None
 
@@ -71,6 +81,25 @@ class Sqlite:
                 statements.read(file.connection(), query, one, self.format) for one in each
             ]
         )
+
+    async def outlast_commits(self) -> None:
+        """Commits come one at a time."""
+
+    async def scrub(self) -> None:
+        await self._patiently(scrubbing.checkpoint)
+        pages = await asyncio.to_thread(scrubbing.pages_with_remains, self._writer.file.path)
+        await self._patiently(partial(scrubbing.clean, pages))
+
+    async def _patiently(self, job: Callable[[SqliteFile], bool]) -> None:
+        """Other commits go on between the tries."""
+        give_up_at = time.monotonic() + PATIENCE_SECONDS
+        while not await self._writer.call(job):
+            if time.monotonic() > give_up_at:
+                raise StoreError(
+                    f"Another program is reading {self.name}, so what was removed is still in its "
+                    "files. Repeat this once that has ended."
+                )
+            await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
 
     async def close(self) -> None:
         await asyncio.shield(asyncio.gather(self._reader.close(), self._writer.close()))

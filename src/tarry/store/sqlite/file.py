@@ -8,7 +8,8 @@ from pathlib import Path
 from tarry.errors import StoreError
 from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.backend import PATIENCE_SECONDS, LiveWorker, UnavailableError
+from tarry.store.backend import PATIENCE_SECONDS, LiveWorker
+from tarry.store.failures import UnavailableError
 from tarry.store.sqlite import owner, statements
 from tarry.store.sqlite.lock import WriteLock
 
@@ -17,6 +18,7 @@ _OLDEST_SQLITE = (3, 33)
 _SETTINGS = """
     PRAGMA synchronous = FULL;
     PRAGMA fullfsync = ON;
+    PRAGMA secure_delete = ON;
     PRAGMA cache_size = -8000;
     PRAGMA temp_store = MEMORY;
     PRAGMA wal_autocheckpoint = 1000;
@@ -91,6 +93,8 @@ class SqliteFile:
                 leased = statements.read(connection, "leased_workers", {"now": now}, format)
                 if live := [LiveWorker(*each) for each in leased if each[0] not in dead]:
                     return live
+                if not _deletes_securely_by_default():  # so format 1 has left deleted rows behind
+                    connection.executescript("PRAGMA temp_store = FILE; VACUUM;" + _SETTINGS)
             self._make_current(format)
         return []
 
@@ -125,6 +129,11 @@ class SqliteFile:
         except sqlite3.Error as error:
             connection.rollback()
             raise StoreError(f"{self.path} could not be migrated: {error}") from None
+
+
+def _deletes_securely_by_default() -> bool:
+    with closing(sqlite3.connect(":memory:")) as connection:
+        return bool(connection.execute("PRAGMA secure_delete").fetchone() == (1,))
 
 
 def _check_library() -> None:

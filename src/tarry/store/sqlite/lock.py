@@ -5,7 +5,8 @@ import os
 import time
 from pathlib import Path
 
-from tarry.store.backend import PATIENCE_SECONDS, UnavailableError
+from tarry.store.backend import PATIENCE_SECONDS
+from tarry.store.failures import UnavailableError
 from tarry.store.sqlite import owner
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 from tarry.model import bounds
 from tarry.model.events import FORMAT
 from tarry.store import sql
-from tarry.store.rows import Row, RunRow, TokenRow, Values, WorkerRow
+from tarry.store.rows import CharterRow, Row, RunRow, TokenRow, Values, WorkerRow
 from tarry.store.tx.loaded import Known
 from tarry.store.tx.operations import SEARCHES, Load, Write
 from tarry.store.tx.transaction import Outcome, Transaction
@@ -18,19 +18,20 @@ from tarry.store.tx.transaction import Outcome, Transaction
 # These leave the value as it is.
 sqlite3.adapters.setdefault((bytes, sqlite3.PrepareProtocol), bytes.__bytes__)
 sqlite3.adapters.setdefault((type(None), sqlite3.PrepareProtocol), {None: None}.get)
+_CACHED = (RunRow, TokenRow, WorkerRow, CharterRow)
 
 
 class RowCache:
     """The hot rows as one connection last left them, good until another connection commits."""
 
     def __init__(self) -> None:
-        self._known: Known = {RunRow: {}, TokenRow: {}, WorkerRow: {}}
+        self._known: Known = {table: {} for table in _CACHED}
         self._as_of: object = None
 
     def current(self, as_of: object) -> Known:
         known = self._known
         if as_of != self._as_of or len(known[RunRow]) + len(known[TokenRow]) > bounds.CACHED_ROWS:
-            self._as_of, self._known = as_of, {RunRow: {}, TokenRow: {}, WorkerRow: {}}
+            self._as_of, self._known = as_of, {table: {} for table in _CACHED}
         return self._known
 
     def forget(self) -> None:

@@ -17,7 +17,7 @@ import aiosqlite
 
 from tarry.errors import StoreError
 from tarry.runtime.loop import internals
-from tarry.store.backend import UnavailableError
+from tarry.store.failures import UnavailableError
 from tarry.store.sqlite.file import SqliteFile
 from tarry.store.store import resolve
 

@@ -37,12 +37,12 @@ class Bulk:
 
     __slots__ = ("_mark", "_originals", "_prefix", "_room", "has_stand_ins", "sealer")
 
-    def __init__(self) -> None:
+    def __init__(self, secret: bytes) -> None:
         self._room = bounds.LOADED_EVENT_BYTES
         self._originals: list[_Original] = []
         self._mark = self._prefix = b""
         self.has_stand_ins = False
-        self.sealer = envelope.Sealer()
+        self.sealer = envelope.Sealer(secret)
 
     def is_whole(self, events: bytes) -> bool:
         """Whether packed events hold no stand-in. Only those may leave the transaction."""

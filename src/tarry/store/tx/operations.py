@@ -1,17 +1,26 @@
 """All that a transaction asks of a database."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 from msgspec import Struct
 
+from tarry.model import bounds
 from tarry.store.rows import Row, Values
 from tarry.store.sql import as_list
 
 # Searches, which take the place of a column. Each has a query of its own.
 DUE = "due"  # runs that are due, keyed by (workflows, limit)
 HOLDING = "holding"  # a run's or a token's rows whose events hold some bytes, keyed by both
-SEARCHES = (DUE, HOLDING)
+PAGE = "page"  # the rows that follow a key
+LATEST = "latest"  # the charter in force
+SEARCHES = (DUE, HOLDING, PAGE, LATEST)
+
+
+def first_key(table: type[Row]) -> Values:
+    """One that comes before every row's."""
+    hints, key = get_type_hints(table), table.__struct_fields__[: table.key_width]
+    return tuple(-(2**63) if hints[column] is int else "" for column in key)
 
 
 class Load(Struct, gc=False):
@@ -29,6 +38,13 @@ class Load(Struct, gc=False):
         if self.column == DUE:
             ((workflows, limit),) = self.keys
             return DUE, [{"workflows": as_list(workflows), "limit": limit, "now": now()}]
+        if self.column == LATEST:
+            return "charter", [{}]
+        if self.column == PAGE:
+            names = [f"after_{column}" for column in self.table.__struct_fields__]
+            most = {"limit": bounds.TABLE_PAGE_ROWS, "bytes": bounds.COPY_PAGE_BYTES}
+            after = [dict(zip(names, key, strict=False)) | most for key in self.keys]
+            return f"page_of_{self.table.table}", after
         each = [{"owner": owner, "bytes": data} for owner, data in self.keys]
         return f"{self.table.table}_{HOLDING}", each
 

@@ -6,13 +6,15 @@ from typing import Any
 from msgspec import Struct
 
 from tarry.errors import StoreError, TarryError
-from tarry.store.rows import UNLOCKED
+from tarry.store.rows import UNLOCKED, CharterRow
+from tarry.store.tx import encrypting
 from tarry.store.tx.bulk import Bulk, Exchange
 from tarry.store.tx.loaded import Known, Loaded, Lookup
-from tarry.store.tx.operations import DUE, Load, Write
+from tarry.store.tx.operations import DUE, LATEST, Load, Write
 from tarry.store.tx.own_rows import OwnRows
 from tarry.store.tx.request import Request
-from tarry.store.tx.view import Tx
+from tarry.store.tx.view import OnFailure, Tx
+from tarry.store.tx.warden import Amend, Warden
 
 
 class Outcome(Struct):
@@ -37,8 +39,11 @@ class Transaction:
         last_created: int,
         own: OwnRows,
         lane: str,
+        warden: Warden,
+        on_failure: OnFailure | None,
     ) -> None:
         self.requests, self.own, self.lane = requests, own, lane
+        self._warden, self.edition, self._on_failure = warden, warden.edition, on_failure
         self.passes = 0
         self._last_created = last_created
         self.now = now
@@ -49,7 +54,26 @@ class Transaction:
 
         Another attempt locks, in order, all that earlier ones needed.
         """
-        loaded, bulk = Loaded(known), Bulk()
+        edition = self.edition
+        if edition.is_settled and known.get(CharterRow, {}).get(edition.number + 1, ()) is None:
+            return self._under_its_charter(known)
+        return self._after_reading_the_charter(known)
+
+    def _after_reading_the_charter(self, known: Known) -> Exchange[Outcome]:
+        self.edition, amendments = self._warden.admit((yield Load(CharterRow, LATEST, [None])))
+        if not amendments:
+            known.setdefault(CharterRow, {})[self.edition.number + 1] = None
+        outcome = yield from self._under_its_charter(known)
+        if amendments and (outcome.writes or any(type(each) is Amend for each in self.requests)):
+            yield amendments
+        return outcome
+
+    def _under_its_charter(self, known: Known) -> Exchange[Outcome]:
+        cipher, attempt = self.edition.cipher, self._attempt(known)
+        return attempt if cipher.key is None else encrypting.around(cipher, attempt)
+
+    def _attempt(self, known: Known) -> Exchange[Outcome]:
+        loaded, bulk = Loaded(known), Bulk(self.edition.cipher.secret)
         for lookup, wanted in self._locks.items():
             loaded.wanted[lookup].update(wanted)
         locked_rank, self.passes = -1, 0
@@ -89,6 +113,7 @@ class Transaction:
         """None if the pass does not count, as it missed rows or met a broken rule."""
         self.passes += 1
         tx = Tx(loaded, bulk, self.now(), self._last_created)
+        tx.edition, tx.on_failure = self.edition.number, self._on_failure
         answers: list[Any] = []
         notices_upto = []
         for place, request in enumerate(self.requests):

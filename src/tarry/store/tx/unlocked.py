@@ -12,7 +12,8 @@ from typing import Any
 from msgspec import Struct
 
 from tarry.model import bounds
-from tarry.store.rows import Row, Values
+from tarry.store.rows import CharterRow, Row, Values
+from tarry.store.tx import encrypting
 from tarry.store.tx.bulk import Bulk
 from tarry.store.tx.loaded import NOT_LOADED, Loaded, Lookup
 from tarry.store.tx.operations import DUE, CheckedWrite, Load, Look, Seen, Version
@@ -36,7 +37,7 @@ class _Failure(Enum):
 
 def attempts(work: Transaction) -> Generator[Look | CheckedWrite, Any, Outcome | Heavy | None]:
     """Gives None if the batch has to be decided under locks."""
-    if work.is_contended:
+    if work.is_contended or not work.edition.is_settled:
         return None
     result = yield from _attempt(work, _Unlocked(work.own, may_guess=True))
     if result is _Failure.GUESSED_WRONG:
@@ -48,7 +49,8 @@ def attempts(work: Transaction) -> Generator[Look | CheckedWrite, Any, Outcome |
 def _attempt(
     work: Transaction, rows: "_Unlocked"
 ) -> Generator[Look | CheckedWrite, Any, Outcome | Heavy | _Failure]:
-    unready, bulk, looks, work.passes = work.requests, Bulk(), 0, 0
+    cipher = work.edition.cipher
+    unready, bulk, looks, work.passes = work.requests, Bulk(cipher.secret), 0, 0
     broken: dict[int, Exception] = {}
     while True:
         unready = lacking_rows(unready, rows)
@@ -56,7 +58,10 @@ def _attempt(
             if not all(map(_can_be_checked, rows.wanted)):
                 return _Failure.NEEDS_LOCKS
             looks, look = looks + 1, rows.next_look(is_light=work.may_step_aside)
-            if too_large := rows.see(look, (yield look)):
+            seen = yield look
+            if cipher.key is not None and (seen := encrypting.as_seen(cipher, look, seen)) is None:
+                return _Failure.NEEDS_LOCKS
+            if too_large := rows.see(look, seen):
                 return Heavy(too_large) if work.may_step_aside else _Failure.NEEDS_LOCKS
         elif outcome := work.run_rules(rows, bulk, broken):
             break
@@ -66,7 +71,11 @@ def _attempt(
     read = rows.versions_of(tx.rows)
     # What only reads is true of the moment of its look.
     if outcome.writes or looks > 1 or rows.has_guessed or tx.waits_for_writers:
-        version = yield CheckedWrite(read, tx.good_until, outcome.writes, not rows.has_searched)
+        read.setdefault(CharterRow, {})[work.edition.number + 1] = None
+        writes = (
+            outcome.writes if cipher.key is None else encrypting.encrypted(cipher, outcome.writes)
+        )
+        version = yield CheckedWrite(read, tx.good_until, writes, not rows.has_searched)
         if version is None:
             for table, versions in read.items():
                 work.own.forget(table, versions)

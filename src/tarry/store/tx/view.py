@@ -1,13 +1,16 @@
 """The view of the loaded rows that the rules read and change."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from msgspec.structs import astuple
 
 from tarry.model.clock import END_OF_TIME
+from tarry.model.commands import NewRun
 from tarry.model.events import AnyEvent
+from tarry.model.failure import Failure
 from tarry.store.rows import Row, RunRow, Values
 from tarry.store.tx.bulk import Bulk
 from tarry.store.tx.differences import add_differences
@@ -16,6 +19,8 @@ from tarry.store.tx.operations import DUE, HOLDING, Write
 from tarry.store.waking.notices import Notice
 
 R = TypeVar("R", bound=Row)
+# A worker's code gives the run to start, if any, for one that has just failed or stalled.
+OnFailure = Callable[[RunRow, Failure], NewRun | None]
 
 
 class Tx:
@@ -31,6 +36,9 @@ class Tx:
     good_until = END_OF_TIME  # the decisions stand only if it has them before this
     waits_for_writers = False  # it must take them, even with nothing to write
 
+    edition = 0  # of the charter
+    on_failure: "OnFailure | None" = None
+
     def __init__(self, loaded: Loaded, bulk: Bulk, now: int, last_created: int) -> None:
         self.now = now
         self.bulk = bulk
@@ -44,7 +52,8 @@ class Tx:
         self._loaded = loaded
         self.rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
         self._assumed: list[tuple[type[Row], Any, Values]] = []
-        self._erased: dict[tuple[type[Row], str], list[Any]] = {}
+        self._erased: dict[tuple[type[Row], tuple[str, ...]], list[Values]] = {}
+        self._rewritten: list[Write] = []
         self._indexes: dict[type[Row], dict[str, _Index]] = {}
 
     def get(self, table: type[R], key: Any) -> R | None:
@@ -112,15 +121,20 @@ class Tx:
             self._assumed.append((table, key, values))
         self.delete(table, key)
 
-    def erase(self, table: type[Row], column: str, value: Any) -> None:
+    def erase(self, table: type[Row], **matching: Any) -> None:
         """Deletes rows without loading them."""
-        self._erased.setdefault((table, column), []).append(value)
+        self._erased.setdefault((table, (*matching,)), []).append((*matching.values(),))
+
+    def write_again(self, table: type[Row], rows: list[Row]) -> None:
+        """Their private columns, as they are. No other rule may change them meanwhile."""
+        columns = (*table.__struct_fields__[: table.key_width], *table.private)
+        self._rewritten.append(Write("update", table, columns, [*map(attrgetter(*columns), rows)]))
 
     def writes(self) -> list[Write]:
         """Ends the last pass. The loaded rows become what they will be once it is committed."""
-        writes = []
-        for (table, column), erased in self._erased.items():
-            writes.append(Write("delete", table, (column,), [(value,) for value in erased]))
+        writes = self._rewritten
+        for (table, columns), erased in self._erased.items():
+            writes.append(Write("delete", table, columns, erased))
         for table, key, values in self._assumed:
             self._loaded.rows[table].setdefault(key, values)
         for table, rows in self.rows.items():

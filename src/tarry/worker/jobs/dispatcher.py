@@ -76,11 +76,11 @@ class Dispatcher:
         self._is_in_doubt, self._checked_at = False, store.loop.time()
         before = dict(taken.by_key)
         try:
-            found = await store.read("work_of_worker", worker=store.id)
+            found = await store.rows(WorkRow, "work_of_worker", worker=store.id)
         except BaseException:
             self._is_in_doubt = True
             raise
-        for row in (WorkRow(*values) for values in found):
+        for row in found:
             if (own := before.pop(key := (row.run_id, row.name), None)) is None:
                 taken.disclaim(row, may_have_run=key not in self._unanswered)
             else:
@@ -160,10 +160,12 @@ class Dispatcher:
             found |= dict.fromkeys(map(lines.key_in, places), gate)
         self._leave_seats([k for k, (s, _) in self._seats.items() if s.is_left or k not in found])
         new = [key for key in found if key not in self._seats]
-        reads = [self._store.read("work", run_id=run_id, name=name) for run_id, name in new]
+        reads = [
+            self._store.rows(WorkRow, "work", run_id=run_id, name=name) for run_id, name in new
+        ]
         for key, rows in zip(new, await asyncio.gather(*reads) if reads else (), strict=True):
-            for values in rows:
-                seat = Seat(key[0], WorkRow(*values).call().cut_offs, self._wake)
+            for row in rows:
+                seat = Seat(key[0], row.call().cut_offs, self._wake)
                 self._seats[key] = seat, found[key]
                 self._runner.dock.ask(seat)
 

@@ -28,10 +28,11 @@ class Requeueing:
     async def _look_at(self, manner: str, since: int) -> None:
         """An older worker may queue it just as before, so what comes after `since` is left."""
         store, most = self._store, 1
-        while rows := await store.read("waiting_in_manner", manner=manner, since=since, limit=most):
-            waiting = [WorkRow(*values) for values in rows]
-            runs = await store.read("run", run_id=waiting[0].run_id)
-            if not runs or not self._finds_outdated(waiting[0], RunRow(*runs[0]).workflow):
+        while waiting := await store.rows(
+            WorkRow, "waiting_in_manner", manner=manner, since=since, limit=most
+        ):
+            runs = await store.rows(RunRow, "run", run_id=waiting[0].run_id)
+            if not runs or not self._finds_outdated(waiting[0], runs[0].workflow):
                 return
             await store.call(HandBack(waiting))
             most = bounds.TAKE_STEPS

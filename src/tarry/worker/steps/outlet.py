@@ -79,7 +79,9 @@ class Outlet:
     async def recall(self) -> bytes | None:
         """Takes up what earlier attempts have left, and gives their last checkpoint."""
         author, checkpoint, marks = self.author, None, {}
-        for packed, value in await author.read("checkpoint", run_id=self._run_id):
+        for *_, packed, value in await author.read(
+            "checkpoint", CheckpointRow, run_id=self._run_id
+        ):
             checkpoint, marks = value, dict(msgpack.decode(packed, type=_Marks))
         found = sorted(await author.read("streams_of_step"))
         for stream, has_close in {

@@ -18,6 +18,7 @@ from tarry.codec import failures
 from tarry.errors import TarryError
 from tarry.runtime.current import StepScope
 from tarry.runtime.specs import CallForm, StepSpec, spelling_of
+from tarry.store.store import Store
 from tarry.worker.steps import talk
 from tarry.worker.steps.outlet import Outlet
 
@@ -62,7 +63,7 @@ class Child:
         is_alive = self._process.poll() is None
         return is_alive and self._loaded.get((step.address, step.full_name), step) is step
 
-    async def load(self, step: StepSpec, store: str) -> None:
+    async def load(self, step: StepSpec, store: Store) -> None:
         assert step.address is not None
         if self._writer is None:
             self._reader, self._writer = await asyncio.open_unix_connection(sock=self._socket)
@@ -70,7 +71,8 @@ class Child:
             package = getattr(sys.modules["__main__"], "__package__", None)
             about = step.name, step.full_name, bool(step.around)
             level = logging.getLogger().level
-            self._say(talk.Load(step.address, *about, sys.argv, package, store, level))
+            opened = store.backend.location, store.warden.keys.texts()
+            self._say(talk.Load(step.address, *about, sys.argv, package, *opened, level))
             limit = step.timeout or step.heartbeat_timeout
             with anyio.move_on_after(limit and max(limit, _IMPORT_SECONDS)) as waiting:
                 loaded: Any = await self._hear(step)
@@ -162,7 +164,7 @@ def _holding_back_sigterm() -> Iterator[None]:
 class Processes:
     """Their gate bounds how many are at work. A child that is not idle after a call is killed."""
 
-    def __init__(self, store: str) -> None:
+    def __init__(self, store: Store) -> None:
         self._store = store
         self._idle: list[Child] = []
         self._most_idle = cores()

@@ -48,7 +48,7 @@ class Runner:
         self._context = copy_context()
         self._mocks: dict[StepSpec, Callable[..., Any]] = {}
         self._threads, self._gates = Threads(), gates
-        self.processes = Processes(store.backend.location)
+        self.processes = Processes(store)
         self.sentinel: asyncio.Task[Any] | None = None  # no step can reach it to cancel it
 
     @property

@@ -28,6 +28,7 @@ class Load(Message):
     argv: list[str]
     package: str | None
     store: str
+    keys: list[str]
     log_level: int
 
 

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import deque
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from tarry.errors import EntityConflictError
 from tarry.model import bounds, ids
 from tarry.runtime.current import Stream
 from tarry.store import reading
-from tarry.store.backend import UnavailableError
-from tarry.store.rows import Values
+from tarry.store.failures import UnavailableError
+from tarry.store.rows import ChunkRow, Row, Values
 from tarry.store.rules.streams import SaveCheckpoint, WriteStream
 from tarry.store.store import Store
 
@@ -47,10 +48,11 @@ class Author:
         finally:
             self._unanswered.remove(request)
 
-    async def read(self, query: str, **parameters: Any) -> list[Values]:
+    async def read(self, query: str, of: type[Row] = Row, **parameters: Any) -> list[Values]:
         while True:
             try:
-                return await self.store.read(query, step_id=self.step_id, **parameters)
+                found = await self.store.read(query, step_id=self.step_id, **parameters)
+                return await self.store.decrypted(of, found)
             except UnavailableError:
                 continue
 
@@ -69,9 +71,10 @@ class Earlier:
         if not self._page and self._first < _PAST_ALL_CHUNKS:
             run_id, name = self._stream
             where = {"first": self._first, "skip": self._skip, "limit": self._count}
-            self._page += await self._author.read(
-                "chunks_of_step", run_id=run_id, name=name, **where
+            rows = await self._author.read(
+                "chunks_of_step", ChunkRow, run_id=run_id, name=name, **where
             )
+            self._page += [(each.seq, each.value) for each in starmap(ChunkRow, rows)]
             is_full = len(self._page) == self._count
             self._first, self._skip = self._page[-1][0] + 1 if is_full else _PAST_ALL_CHUNKS, 0
             self._count = reading.next_chunk_count(self._count, [each for _, each in self._page])

@@ -18,6 +18,7 @@ UPDATE tarry.streams SET last_step = substr(last_step, 1, length(last_step) - 27
 CREATE TABLE tarry.pieces (
     run_id TEXT COLLATE "C" NOT NULL,
     digest TEXT COLLATE "C" NOT NULL,
+    log BIGINT NOT NULL,
     flags BIGINT NOT NULL,
     data BYTEA NOT NULL,
     PRIMARY KEY (run_id, digest)
@@ -122,3 +123,29 @@ ALTER TABLE tarry.schedules ADD COLUMN packed_plan BYTEA;
 CREATE INDEX schedules_due ON tarry.schedules (workflow, next_at) WHERE next_at IS NOT NULL;
 CREATE INDEX schedules_checked ON tarry.schedules (checked_at) WHERE checked_at IS NOT NULL;
 CREATE INDEX schedules_declared ON tarry.schedules (declared_by) WHERE declared_by IS NOT NULL;
+
+-- A store that is not blank has values in the clear.
+CREATE TABLE tarry.charter (edition BIGINT PRIMARY KEY, packed BYTEA) WITHOUT ROWID;
+INSERT INTO tarry.charter SELECT 1, NULL
+WHERE EXISTS (SELECT 1 FROM tarry.runs) OR EXISTS (SELECT 1 FROM tarry.tokens);
+
+CREATE TABLE tarry.workflows (name TEXT COLLATE "C" PRIMARY KEY, is_known BIGINT NOT NULL) WITHOUT ROWID;
+INSERT INTO tarry.workflows SELECT DISTINCT workflow, 1 FROM tarry.runs WHERE status <> 'pending';
+
+CREATE TABLE tarry.outboxes (
+    id TEXT COLLATE "C" PRIMARY KEY,
+    turn BIGINT NOT NULL,
+    worker TEXT NOT NULL,
+    packed_verdicts BYTEA
+);
+
+CREATE TABLE tarry.past_logs (
+    run_id TEXT COLLATE "C" NOT NULL,
+    log BIGINT NOT NULL,
+    ended_at BIGINT NOT NULL,
+    PRIMARY KEY (run_id, log)
+) WITHOUT ROWID;
+CREATE INDEX past_logs_by_age ON tarry.past_logs (ended_at);
+INSERT INTO tarry.past_logs SELECT id, log - 1, NOW_IN_SECONDS * 1000000 FROM tarry.runs WHERE log > 0;
+
+CREATE INDEX watchers_waiting ON tarry.watchers (waiter);
