@@ -11,6 +11,8 @@ from tarry.client.info import RunInfo
 from tarry.client.limiting import Limit
 from tarry.client.listing import list_runs
 from tarry.client.messages import ResumeMessage
+from tarry.client.once import once
+from tarry.client.outbox import Outbox, outbox
 from tarry.client.runs import (
     Run,
     get_run,
@@ -76,6 +78,7 @@ from tarry.runtime.api import (
 )
 from tarry.runtime.current import StepInfo, WorkflowInfo
 from tarry.runtime.definitions import Step, Workflow, Workflows
+from tarry.runtime.references import workflow_ref
 
 __all__ = [
     "ArgumentError",
@@ -96,6 +99,7 @@ __all__ = [
     "Limit",
     "LimitError",
     "NondeterminismError",
+    "Outbox",
     "RemoteError",
     "ReplayDivergenceError",
     "ResumeMessage",
@@ -148,6 +152,8 @@ __all__ = [
     "list_schedules",
     "logger",
     "now",
+    "once",
+    "outbox",
     "patched",
     "random",
     "read_stream",
@@ -162,6 +168,7 @@ __all__ = [
     "time_ns",
     "uuid4",
     "webhook",
+    "workflow_ref",
 ]
 
 if TYPE_CHECKING:

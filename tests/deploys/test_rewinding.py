@@ -9,8 +9,7 @@ import tarry
 import tarry.testing
 from tarry.client import checking
 from tarry.model import bounds
-from tarry.operating import pruning
-from tarry.store import reading
+from tarry.store import pruning, reading
 from tarry.store.rules.rewind import Rewind
 from tests.support.composing import Latch, Note, cancellation, disturb, failure, listed
 from tests.support.deploys import parked, release, seq_of, texts, until_unowned

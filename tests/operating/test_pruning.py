@@ -4,7 +4,8 @@ from dataclasses import dataclass
 import pytest
 
 import tarry
-from tarry.operating import hooks, pruning
+from tarry.operating import hooks
+from tarry.store import pruning
 from tests.support.databases import TABLES, query
 from tests.support.waiting import result, until_logged
 

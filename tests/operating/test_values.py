@@ -5,8 +5,7 @@ from decimal import Decimal
 import pytest
 
 import tarry
-from tarry.codec import encoding
-from tarry.operating import json_input
+from tarry.codec import encoding, json_input
 from tarry.operating.values import display
 
 

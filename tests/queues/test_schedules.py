@@ -9,7 +9,7 @@ import pytest
 import tarry
 from tarry.model import bounds
 from tarry.model.clock import SECOND, to_micros
-from tarry.operating import pruning
+from tarry.store import pruning
 from tarry.store.rules.scheduling import Backfill, Tick, Trigger
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock

@@ -35,6 +35,7 @@ def empty_database():
 class FaultyBackend:
     name = location = "simulated"
     format = FORMAT
+    outbox = None
     _is_usual = True
 
     def __init__(self, node):

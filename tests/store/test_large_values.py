@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import tarry
 from tarry.codec import encoding
 from tarry.model import bounds, events, limits
-from tarry.operating import pruning
-from tarry.store import envelope, reading
+from tarry.store import envelope, pruning, reading
 from tarry.store.rows import PieceRow
 from tests.codec.test_wire import values
 from tests.support.composing import failure

@@ -15,7 +15,7 @@ from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
 from tests.support.databases import TABLES, path_of
 
-READS_A_SMALL_TABLE = {"workers", "leased_workers", "charter"}
+READS_A_SMALL_TABLE = {"workers", "leased_workers"}
 # Where the rules find or erase rows by a column that is not the whole key.
 BY_COLUMN = [
     (rows.RunRow, "owner"),
@@ -61,7 +61,7 @@ def generated_forms():
 def statements(dialect):
     """Each (name, text, what the index's use must mention)."""
     for name, query in sql.queries(dialect).items():
-        if name not in READS_A_SMALL_TABLE:
+        if name not in READS_A_SMALL_TABLE and not name.startswith("last_of_"):  # one row
             yield name, query.text, [INDEX_OF[name]] if name in INDEX_OF else []
     for verb, table, columns, picking in generated_forms():
         for count in (1, 2, 128) if dialect == "sqlite" else (1, 2):

@@ -18,6 +18,7 @@ from tarry.store.lanes import Callback
 from tarry.store.rules.flush import Flush
 from tarry.store.rules.sending import OvertakingError, Round, Send
 from tarry.store.store import Store, pause_after
+from tarry.store.tx.request import Request
 from tarry.store.waking.notices import EVERYONE, Closed, TokenChanged
 
 
@@ -44,9 +45,13 @@ class TokenActors:
             for token, _ in flush.closing.hooks or ():
                 if token in self.by_token:
                     tokens.setdefault(token, False)
+        self.write(flush, tokens, callback)
+
+    def write(self, request: Request[Any], tokens: dict[str, bool], callback: Callback) -> None:
+        """The same for any request. With each token goes whether the request claims it."""
         if not tokens:
-            return self.store.submit(flush, callback)
-        entry, is_next = _EnrolledFlush(flush, callback), True
+            return self.store.submit(request, callback)
+        entry, is_next = _EnrolledFlush(request, callback), True
         for token, claims in tokens.items():
             actor = self._actor_for(token)
             entry.actors[actor] = claims
@@ -82,11 +87,11 @@ class TokenActors:
 
 
 class _EnrolledFlush:
-    """A run's flush. It is one entry in the mailbox of each token that it touches."""
+    """A run's flush or an outbox's batch: one entry in the mailbox of each of its tokens."""
 
     __slots__ = ("actors", "callback", "flush", "next_in")
 
-    def __init__(self, flush: Flush, callback: Callback) -> None:
+    def __init__(self, flush: Request[Any], callback: Callback) -> None:
         self.flush = flush
         self.callback = callback
         self.actors: dict[TokenActor, bool] = {}  # and whether it claims that actor's token

@@ -1,4 +1,4 @@
-"""The commands that change runs: from `cancel` to `rewind`, and `prune`."""
+"""The commands that change runs: from `cancel` to `rewind`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,24 +7,22 @@ from functools import partial
 import click
 
 from tarry.cli import output
-from tarry.cli.parameters import BAD_NEWS, TEXT, Checked, find_all, json_option, on_store
+from tarry.cli.parameters import BAD_NEWS, TEXT, find_all, json_option, on_store
 from tarry.client import reviving
 from tarry.client.runs import get_run
 from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
-from tarry.model import durations
-from tarry.model.clock import to_datetime
-from tarry.operating import pruning, runs
+from tarry.operating import runs
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
 _AT_ONCE = 50  # they share a commit
 
-_runs_argument = click.argument("prefixes", metavar="RUN...", nargs=-1, required=True)
+runs_argument = click.argument("prefixes", metavar="RUN...", nargs=-1, required=True)
 _reason_option = click.option("--reason", type=TEXT, help="Recorded in the run's log.")
 
 
 @click.command(short_help="Cancel runs, and let them clean up.")
-@_runs_argument
+@runs_argument
 @_reason_option
 @json_option
 @on_store
@@ -33,13 +31,13 @@ async def cancel(
 ) -> int | None:
     """Cancel runs. Their running steps settle, and then their clean-up runs."""
     found = await find_all(store, prefixes)
-    return await _each(
+    return await for_each(
         found, lambda run: get_run(run.id).cancel(reason=reason), "cancel requested", as_json
     )
 
 
 @click.command()
-@_runs_argument
+@runs_argument
 @_reason_option
 @json_option
 @on_store
@@ -48,7 +46,7 @@ async def terminate(
 ) -> int | None:
     """End runs now, with no clean-up, and free their tokens."""
     found = await find_all(store, prefixes)
-    return await _each(
+    return await for_each(
         found, lambda run: get_run(run.id).terminate(reason=reason), "terminated", as_json
     )
 
@@ -72,11 +70,11 @@ async def retry(
         output.note("A stalled run stalls again, unless a worker's code can now go on with it.")
     # Newest first, so that a parent finds its child alive again.
     found.sort(key=lambda run: run.created_at, reverse=True)
-    return await _each(found, partial(reviving.retry, store, force=force), "revived", as_json)
+    return await for_each(found, partial(reviving.retry, store, force=force), "revived", as_json)
 
 
 @click.command(short_help="Hold runs until they are unpaused.")
-@_runs_argument
+@runs_argument
 @click.option("--reason", type=TEXT, help="Shown while the run is paused.")
 @json_option
 @on_store
@@ -85,17 +83,17 @@ async def pause(
 ) -> int | None:
     """Hold runs. Their running steps finish, and payloads are kept for them."""
     found = await find_all(store, prefixes)
-    return await _each(found, lambda run: get_run(run.id).pause(reason), "paused", as_json)
+    return await for_each(found, lambda run: get_run(run.id).pause(reason), "paused", as_json)
 
 
 @click.command()
-@_runs_argument
+@runs_argument
 @json_option
 @on_store
 async def unpause(store: Store, prefixes: tuple[str, ...], as_json: bool) -> int | None:
     """Let paused runs go on."""
     found = await find_all(store, prefixes)
-    return await _each(found, lambda run: get_run(run.id).unpause(), "unpaused", as_json)
+    return await for_each(found, lambda run: get_run(run.id).unpause(), "unpaused", as_json)
 
 
 @click.command(short_help="Take a run back to just before an event.")
@@ -107,10 +105,10 @@ async def unpause(store: Store, prefixes: tuple[str, ...], as_json: bool) -> int
 async def rewind(store: Store, prefix: str, seq: int, force: bool, as_json: bool) -> int | None:
     """Have an ended, stalled or paused run go on from just before the event SEQ."""
     act = partial(reviving.rewind, store, seq=seq, force=force)
-    return await _each([await runs.find(store, prefix)], act, "rewound", as_json)
+    return await for_each([await runs.find(store, prefix)], act, "rewound", as_json)
 
 
-async def _each(
+async def for_each(
     found: list[RunRow], act: Callable[[RunRow], Awaitable[None]], done: str, as_json: bool
 ) -> int | None:
     """One run's refusal does not stop the others, and what was done is told whatever happens."""
@@ -144,40 +142,3 @@ def _report(refusals: dict[str, str | None], done: str, as_json: bool) -> None:
             output.line(f"{run_id} {done}")
         else:
             output.error(why)
-
-
-def _age(text: str) -> int:
-    micros = durations.parse(text).micros
-    if micros and not any(each.isalpha() for each in text):  # seconds, to one who meant days
-        raise UsageError(f"{text!r} needs a unit, as in '{text.strip()}d' or '{text.strip()}s'.")
-    return micros
-
-
-@click.command(short_help="Delete old finished runs.")
-@click.option(
-    "--older-than",
-    "age",
-    type=Checked("duration", _age),
-    required=True,
-    help="How long ago a run must have ended, such as 30d.",
-)
-@click.option("--dry-run", is_flag=True, help="Only count.")
-@json_option
-@on_store
-async def prune(store: Store, age: int, dry_run: bool, as_json: bool) -> None:
-    """Delete finished runs, but for retained claims and what a live parent needs."""
-    ended_before = max(0, store.clock.now() - age)
-    totals = pruning.Progress(0, 0, 0)
-    with output.progress("Counting" if dry_run else "Pruning", 1) as advance:
-        async for totals in pruning.prune(store, ended_before, dry_run=dry_run):
-            advance(totals.fraction)
-    pruned, spared, cutoff = totals.pruned, totals.spared, to_datetime(ended_before)
-    if as_json:
-        output.as_json(
-            {"pruned": pruned, "spared": spared, "ended_before": cutoff, "dry_run": dry_run}
-        )
-        return
-    verb = "Would prune" if dry_run else "Pruned"
-    output.line(f"{verb} {output.counted(pruned, 'run')} that ended before {output.cell(cutoff)}.")
-    if spared:
-        output.line(f"Spared {spared:,}, for a retained token or a parent that needs them.")

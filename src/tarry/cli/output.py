@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime
@@ -21,6 +22,7 @@ _COLOURS = {
     ),
     **dict.fromkeys(("running", "hook_received"), "cyan"),
 }
+_TALLY_SECONDS = 2
 _GAP = "  "
 _WIDEST_COLUMN = 60  # a longer cell pushes only its own row aside
 
@@ -97,3 +99,24 @@ def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(title, total=total)
         yield lambda done: bar.update(task, completed=done)
+
+
+@contextmanager
+def tally() -> Iterator[Callable[[str], None]]:
+    """For long work with no known total: a line on standard error, also in a job's log."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.text import Text
+
+        with Console(stderr=True).status("") as status:
+            yield lambda text: status.update(Text(text))
+        return
+    shown_at = time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal shown_at
+        if time.monotonic() >= shown_at + _TALLY_SECONDS:
+            shown_at = time.monotonic()
+            note(text)
+
+    yield show

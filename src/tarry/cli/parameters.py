@@ -4,8 +4,8 @@ import asyncio
 import functools
 import os
 import sys
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,10 +13,13 @@ from typing import Any, NamedTuple
 import click
 
 from tarry.client.connection import Client
+from tarry.codec import json_input
 from tarry.errors import TarryError, UsageError
 from tarry.model import durations, limits
 from tarry.model.clock import Clock, to_micros
-from tarry.operating import json_input, runs
+from tarry.operating import runs
+from tarry.store.locations import other_outboxes
+from tarry.store.outbox.database import Outbox
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
@@ -98,6 +101,14 @@ def name(what: str) -> Checked:
     return Checked(what.split()[-1], functools.partial(limits.check_name, what))
 
 
+def _age(text: str) -> str:
+    micros = durations.parse(text).micros
+    if micros and not any(each.isalpha() for each in text):  # seconds, to one who meant days
+        raise UsageError(f"{text!r} needs a unit, as in '{text.strip()}d' or '{text.strip()}s'.")
+    return text
+
+
+AGE = Checked("duration", _age)
 DURATION = Checked("duration", _duration)
 MOMENT = Checked("time", _moment)
 TEXT = Checked("text", _text)
@@ -107,6 +118,13 @@ store_option = click.option(
     "--store",
     metavar="URL",
     help="A path, sqlite:///… or postgresql://…  [default: $TARRY_STORE, else tarry.db]",
+)
+outbox_option = click.option(
+    "--outbox",
+    "outboxes",
+    metavar="URL",
+    multiple=True,
+    help="A database with an outbox, other than the store's own. May be repeated.",
 )
 limit_option = click.option(
     "--limit", type=click.IntRange(1, 10**9), default=50, help="How many to list."
@@ -151,6 +169,16 @@ def on_store(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int
         return in_store(store, functools.partial(command, **arguments))
 
     return store_option(run)
+
+
+@asynccontextmanager
+async def all_outboxes(store: Store, locations: Iterable[str]) -> AsyncIterator[list[Outbox]]:
+    """Those that have been set up, with the one in the store's own database."""
+    async with other_outboxes(store.backend, locations) as others:
+        for outbox in others:
+            if not await outbox.exists():
+                raise UsageError(f"There is no outbox in {outbox.name}.")
+        yield [*filter(None, [store.backend.outbox]), *others]
 
 
 async def find_all(store: Store, prefixes: tuple[str, ...]) -> list[RunRow]:

@@ -17,7 +17,7 @@ import click
 
 from tarry import logs
 from tarry.cli import apps, log_format
-from tarry.cli.parameters import ADDRESS, DURATION, Address, store_option
+from tarry.cli.parameters import ADDRESS, AGE, DURATION, Address, outbox_option, store_option
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
 from tarry.model import durations
@@ -61,6 +61,8 @@ _SECONDS_TO_EXIT = 4  # after the grace period
 @click.option(
     "--build", help="Names the code.  [default: $TARRY_BUILD, else a digest of the source]"
 )
+@outbox_option
+@click.option("--prune-after", type=AGE, help="Prune what ended this long ago, such as 30d.")
 @click.option("--webhooks", type=ADDRESS, help="Also serve webhooks there.")
 @click.option(
     "--log-format", "form", type=click.Choice(["console", "json"]), help="[default: console]"

@@ -16,6 +16,7 @@ from tarry.runtime.current import StepScope, body_or_none, step_scope
 from tarry.store import formats
 from tarry.store.backend import Backend
 from tarry.store.locations import Location, backend_for
+from tarry.store.outbox.database import Outbox
 from tarry.store.rules.calls import CallRequest
 from tarry.store.rules.starting import Start
 from tarry.store.secrecy import keys
@@ -103,6 +104,12 @@ class Client:
         """Whether the run is right here, so that it cannot end or reply without a notice."""
         return self.supervisor is not None and run_id in self.supervisor.residents.by_id
 
+    def outboxes(self) -> list[Outbox]:
+        """Those that it can reach."""
+        if self.supervisor is not None:
+            return self.supervisor.outboxes
+        return [*filter(None, [self.store.backend.outbox])]
+
     def place(self, start: Start) -> None:
         if self.supervisor is not None:
             self.supervisor.outfitter.place(start)
@@ -147,6 +154,14 @@ def current() -> Client:
             "Make it within the `async with` of the one that you mean."
         )
     return _open[-1]
+
+
+def keys_at_hand() -> keys.Keys:
+    """For a call that needs no client: those of the open one, or else of the environment."""
+    try:
+        return current().keys
+    except ContextError:
+        return keys.read(None)
 
 
 def now() -> int:

@@ -140,13 +140,7 @@ class BaseHook:
         start: BoundWorkflow[Any] | None = None,
     ) -> Run[Any] | None:
         """Delivers this payload, or keeps it for the next hook. Returns the token's owner."""
-        send = _request(self, limits.check_name("token", token), resume_id)
-        send.keep = durations.parse(ttl)
-        if start is not None:
-            if not isinstance(start, BoundWorkflow):
-                raise UsageError("start= takes a workflow with its arguments: flow.bind(...).")
-            send.start = start_request(start.workflow, start.args, start.kwargs)
-            send.start.run.detached = True  # it serves every sender, not just the first
+        send = post_request(self, token, resume_id, ttl, start, connection.now())
         owner = await sending.send(send)
         if owner is None:
             return None
@@ -193,7 +187,27 @@ def _check_class(cls: Any) -> None:
         raise UsageError(f"{cls.__name__} must also be a @dataclass or a pydantic model.")
 
 
-def _request(payload: BaseHook, target: str | Hook, resume_id: str | None) -> Send:
+def post_request(
+    payload: BaseHook,
+    token: str,
+    resume_id: str | None,
+    ttl: Duration,
+    start: BoundWorkflow[Any] | None,
+    now: int,
+) -> Send:
+    send = _request(payload, limits.check_name("token", token), resume_id, now)
+    send.keep = durations.parse(ttl)
+    if start is not None:
+        if not isinstance(start, BoundWorkflow):
+            raise UsageError("start= takes a workflow with its arguments: flow.bind(...).")
+        send.start = start_request(start.workflow, start.args, start.kwargs, now)
+        send.start.run.detached = True  # it serves every sender, not just the first
+    return send
+
+
+def _request(
+    payload: BaseHook, target: str | Hook, resume_id: str | None, now: int | None = None
+) -> Send:
     cls: type = type(payload)
     _check_class(cls)
     declared = getattr(payload, "__orig_class__", cls)
@@ -201,4 +215,4 @@ def _request(payload: BaseHook, target: str | Hook, resume_id: str | None) -> Se
     data, shape = codec.encode(payload), shapes.shape_of(declared)
     if codec.needs_type_arguments(payload):
         shape = shapes.NEEDS_TYPE_ARGUMENTS
-    return sending.request(target, data, shape, resume_id)
+    return sending.request(target, data, shape, resume_id, now)

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from tarry.codec import failures
+from tarry.codec.custom import register_serializable
 from tarry.errors import ErrorCode
 from tarry.model.clock import to_datetime
 from tarry.model.events import RunStatus
@@ -51,3 +52,12 @@ class RunInfo(RunFacts):
     @classmethod
     def of(cls, run: RunRow, failure: Failure | None) -> "RunInfo":
         return cls(*facts_of(run), *([] if failure is None else [failures.restore(failure)]))
+
+
+# So that it reaches an `on_failure` workflow and its steps whole, whatever their annotations.
+register_serializable(
+    RunInfo,
+    class_id="tarry.RunInfo",
+    serialize=lambda info: dict(vars(info)),
+    deserialize=lambda fields: RunInfo(**fields),
+)

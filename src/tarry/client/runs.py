@@ -20,7 +20,7 @@ from tarry.model.events import AnyEvent, RunStatus
 from tarry.runtime import endings, slips
 from tarry.runtime.current import StepScope, body_or_none, whose
 from tarry.runtime.definitions import Workflow
-from tarry.store import reading
+from tarry.store import deleting, reading
 from tarry.store.rows import RunRow
 from tarry.store.rules.attributes import Inspect, SetAttributes
 from tarry.store.rules.ending import AwaitRun, Cancel
@@ -112,6 +112,10 @@ class Run(Generic[T]):
         """Has an ended, stalled or paused run go on from just before that event."""
         await on_client(_rewind, self.run_id, seq, force)
 
+    async def delete(self) -> None:
+        """Removes an ended run and its descendants for good, but for detached ones."""
+        await on_client(_delete, self.run_id)
+
     def readable(
         self,
         *,
@@ -190,20 +194,24 @@ async def _rewind(client: Client, run_id: str, seq: int, force: bool) -> None:
     await reviving.rewind(client.store, await reading.run(client.store, run_id), seq, force=force)
 
 
+async def _delete(client: Client, run_id: str) -> None:
+    await deleting.delete(client.store, run_id, client.outboxes())
+
+
 def start_request(
-    workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], now: int
 ) -> Start:
     if not isinstance(workflow, Workflow):
         raise UsageError(
             f"Only a function marked with @wf.workflow can be started, not {workflow!r:.80}. "
             "Pass the function and then its arguments, as in tarry.start(flow, 1)."
         )
-    return Start(workflow.new_run(args, kwargs, connection.now()))
+    return Start(workflow.new_run(args, kwargs, now))
 
 
 async def start(workflow: Workflow[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Run[T]:
     """Starts a run, and returns once that is durable. In a workflow, the run is its child."""
-    request = start_request(workflow, args, kwargs)
+    request = start_request(workflow, args, kwargs, connection.now())
     if body := body_or_none():
         # Without the defaults, so that the child may gain a parameter while its parent waits.
         given, older = workflow.signature.encode(args, kwargs), None

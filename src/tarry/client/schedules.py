@@ -178,7 +178,7 @@ async def schedule(
         raise UsageError(f"overlap takes 'allow' or 'skip', not {overlap!r:.80}.")
     bound = run.bind() if isinstance(run, Workflow) else run
     plan = Plan(_timing(cron, every, timezone), _template(bound, now), overlap == "skip")
-    await on_client(_call, SaveSchedule(name, plan))
+    await on_client(_call, SaveSchedule(name, plan, bound.workflow.is_by_name))
     return Schedule(name, bound.workflow.signature.result)
 
 

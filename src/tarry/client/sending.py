@@ -6,10 +6,11 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
+from tarry.actors.sends import new_send
 from tarry.client import connection
 from tarry.client.connection import Client, on_client, perform
 from tarry.client.messages import ResumeMessage
-from tarry.codec import comparing, decoding, fitting, shapes
+from tarry.codec import comparing, decoding
 from tarry.errors import HookDisposedError, HookNotFoundError
 from tarry.model import durations, ids, limits
 from tarry.model.clock import SECOND, to_datetime
@@ -41,26 +42,18 @@ class Hook:
         return cls(info.token, info.hook_id, info.run_id, to_datetime(info.created_at), metadata)
 
 
-def request(target: "str | Hook", payload: bytes, shape: str, resume_id: str | None) -> Send:
+def request(
+    target: "str | Hook", payload: bytes, shape: str, resume_id: str | None, now: int | None = None
+) -> Send:
     token = limits.check_name("token", target.token if isinstance(target, Hook) else target)
-    now = connection.now()
+    now = connection.now() if now is None else now
     if resume_id is None:
-        send = _new_send(token, ids.new_id(now), payload, now // 1000 * 1000, shape, is_new=True)
+        send = new_send(token, ids.new_id(now), payload, now // 1000 * 1000, shape, is_new=True)
     else:
         resume_id = limits.check_name("resume id", resume_id)
-        send = _new_send(token, resume_id, payload, ids.time_in(resume_id) or now, shape)
+        send = new_send(token, resume_id, payload, ids.time_in(resume_id) or now, shape)
     send.hook_id = target.hook_id if isinstance(target, Hook) else None
     return send
-
-
-def _new_send(
-    token: str, resume_id: str, payload: bytes, made_at: int, shape: str, *, is_new: bool = False
-) -> Send:
-    digest = comparing.quick_digest(payload) if is_new else comparing.digest(payload)
-    is_generic = shape == shapes.NEEDS_TYPE_ARGUMENTS
-    check_fits = fitting.check_stored_generic if is_generic else fitting.check_stored
-    checks = check_fits, comparing.same_payload
-    return Send(token, resume_id, payload, digest, made_at, shape, *checks, is_new)
 
 
 async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
@@ -126,7 +119,7 @@ async def deliver(message: ResumeMessage | bytes) -> Hook:
     """Resumes the hook that a message was made for. It is safe to repeat."""
     if not isinstance(message, ResumeMessage):
         message = ResumeMessage.from_bytes(message)
-    carried = _new_send(
+    carried = new_send(
         message.token, message.resume_id, message.payload, message.made_at, message.shape
     )
     carried.hook_id, carried.trace = message.hook_id, message.trace

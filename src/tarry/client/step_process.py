@@ -5,6 +5,7 @@ import fcntl
 import inspect
 import logging
 import os
+import pkgutil
 import signal
 import socket
 import sys
@@ -22,6 +23,7 @@ from tarry.codec import failures
 from tarry.codec.signature import Signature
 from tarry.errors import EntityConflictError, FatalError
 from tarry.runtime.current import StepScope, Stream, StreamVerb, step_scope
+from tarry.runtime.framework import FRAMEWORKS
 from tarry.runtime.specs import IN_PROCESSES, StepSpec
 from tarry.worker import forks
 from tarry.worker.steps import exits, talk
@@ -170,6 +172,8 @@ class _Steps:
                 f'{address.file}. Start the program under `if __name__ == "__main__":`.'
             )
         try:
+            for name in () if self._loaded else load.set_ups:
+                pkgutil.resolve_name(name)()
             module = address.load(load.package)
         finally:
             Client.refusal = None
@@ -197,7 +201,7 @@ class _Steps:
             args, kwargs = step.form_spelt(call.spelling).decode(call.arguments)
             function = partial(step.function, *args, **kwargs)
             work = partial(forks.call_unforked, partial(self._to_its_end, function))
-            value = _inside(step, scope, outlet, work) if step.around else work()
+            value = _inside(step, scope, outlet, work) if step.around or FRAMEWORKS else work()
             return talk.Done(step.signature.result.encode(value, f"{step.name}() result"))
         except BaseException as error:
             return talk.Done(failure=failures.capture(error), judgement=step.retries.judge(error))
@@ -228,6 +232,8 @@ async def _result_of(awaitable: Awaitable[Any]) -> tuple[Any, BaseException | No
 
 def _inside(step: StepSpec, scope: StepScope, outlet: _Outlet, work: Callable[[], Any]) -> Any:
     with ExitStack() as stack:
+        for framework in FRAMEWORKS:
+            stack.enter_context(framework.around_plain(scope.info()))
         for place, make in enumerate(step.around):
             is_async = isinstance(manager := make(scope.info()), AbstractAsyncContextManager)
             stack.enter_context(outlet.entered_by_the_worker(place) if is_async else manager)

@@ -1,12 +1,15 @@
 """`tarry.Worker`: a client that also runs workflows."""
 
 import asyncio
+import os
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 from tarry.client.connection import Client
+from tarry.client.on_failure import handler_for
 from tarry.errors import ContextError, StoreError, UsageError
 from tarry.model import durations, lines
 from tarry.model.durations import Duration
@@ -15,7 +18,7 @@ from tarry.runtime.definitions import Workflows, as_list, by_name
 from tarry.runtime.loop import internals
 from tarry.store import formats, reading
 from tarry.store.backend import Backend
-from tarry.store.locations import Location
+from tarry.store.locations import Location, other_outboxes
 from tarry.store.secrecy.keys import Given
 from tarry.worker import builds, collector, forks
 from tarry.worker.catalog import Catalog
@@ -56,6 +59,8 @@ class Worker(Client):
         stall_limit: Duration = Settings.stall_limit,
         build: str | None = None,
         queues: Iterable[str] | None = None,
+        outboxes: Iterable[Location] = (),
+        prune_after: Duration | None = None,
         encryption_keys: Given = None,
     ) -> None:
         super().__init__(store, encryption_keys=encryption_keys)
@@ -68,7 +73,11 @@ class Worker(Client):
             durations.length_in_seconds("stall_limit", stall_limit),
             builds.name_of(build, by_name(self._apps).values()),
             max_threads,
+            None
+            if prune_after is None
+            else durations.length_in_seconds("prune_after", prune_after),
         )
+        self._outboxes = [outboxes] if isinstance(outboxes, str | os.PathLike) else [*outboxes]
         self._queues: list[str] | None = _as_queues(queues)
         self._exit = AsyncExitStack()
 
@@ -91,7 +100,13 @@ class Worker(Client):
             else:
                 stack.enter_context(collector.relaxed())
                 stack.enter_context(exits.contained(self.store.loop))
-                self.supervisor = Supervisor(self.tokens, catalog, self._settings)
+                outboxes = await stack.enter_async_context(
+                    other_outboxes(self.store.backend, self._outboxes, create=True)
+                )
+                self.store.on_failure = partial(
+                    handler_for, catalog.workflows, self.store.clock.now
+                )
+                self.supervisor = Supervisor(self.tokens, catalog, self._settings, outboxes)
                 stack.push_async_callback(_stop, self.supervisor)
                 await self.supervisor.start()
             self._exit = stack.pop_all()

@@ -223,13 +223,23 @@ class Signature:
         return ((), named) if self._takes_names else self.arrange(named)
 
     def decode_named(self, data: bytes) -> dict[str, Any]:
-        codecs, named = self._codecs, {}
-        for name, field in _split(data).items():
+        codecs, named, fields = self._codecs, {}, _split(data)
+        if not fields.keys() <= codecs.keys():
+            fields = self._with_others_gathered(fields)
+        for name, field in fields.items():
             if name not in codecs:
                 raise ArgumentError(f"{self.name}() has no parameter {name!r}.")
             codec, what = codecs[name]
             named[name] = codec.decode(field, what)
         return named
+
+    def _with_others_gathered(self, fields: dict[str, Raw]) -> dict[str, Raw]:
+        """A caller that lacks the signature cannot tell which arguments go to `**kwargs`."""
+        for rest, parameter in self.parameters.items():
+            if parameter.kind is _Parameter.VAR_KEYWORD and rest not in fields:
+                others = {name: fields.pop(name) for name in [*fields] if name not in self._codecs}
+                fields[rest] = Raw(wire.pack(others))
+        return fields
 
     def arrange(self, named: dict[str, Any]) -> tuple[Args, dict[str, Any]]:
         """Arguments given by name, in the form that the function takes them."""

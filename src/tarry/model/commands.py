@@ -53,6 +53,8 @@ class NewRun(Struct):
     priority: int | None = None  # with None, its parent's, as for its group
     group: str | None = None
     scheduled_for: int | None = None
+    is_by_name: bool = False  # its starter has not seen the code, and may have mistyped it
+    handles_failure: bool = False  # it is an `on_failure` run, or one of those started it
 
 
 class RunTemplate(Struct, array_like=True):

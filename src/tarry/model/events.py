@@ -58,6 +58,7 @@ class RunCreated(Event, tag="run_created"):
     format: int = 1  # whose rules the log's events follow, until a `format_changed`
     rewinds: tuple[Rewound, ...] = ()
     scheduled_for: int | None = None
+    handles_failure: bool = False
 
 
 class FormatChanged(Event, tag="format_changed"):

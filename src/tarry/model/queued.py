@@ -12,6 +12,7 @@ class RunContext(Struct, array_like=True, gc=False):
     started_at: int | None = None
     trace: str | None = None
     scheduled_for: int | None = None
+    handles_failure: bool = False
 
 
 class QueuedCall(Struct, omit_defaults=True):

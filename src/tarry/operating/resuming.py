@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tarry.actors.sends import NO_SHAPE
 from tarry.client import connection, sending
 from tarry.client.sending import Hook
 from tarry.codec import encoding, fitting
@@ -12,15 +13,13 @@ from tarry.operating import hooks
 from tarry.store import reading
 from tarry.store.rules.sending import Send
 
-_NO_SHAPE = "json"  # no hook's, so the store checks the payload against the hook's schema
-
 
 def request(token: str, payload: Any, resume_id: str | None, schema: dict[str, Any] | None) -> Send:
     """Checks parsed JSON against the hook's schema, if that is known. Needs an open client."""
     if schema is not None:
         fitting.check(payload, schema, typed_in=True)
         payload = fitting.with_secrets(payload, schema)
-    return sending.request(token, encoding.encode(payload, "payload"), _NO_SHAPE, resume_id)
+    return sending.request(token, encoding.encode(payload, "payload"), NO_SHAPE, resume_id)
 
 
 async def resume(

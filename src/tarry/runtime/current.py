@@ -61,8 +61,10 @@ class StepScope(Struct):
     author: str | None = None  # by which it may write. None in a plain call, outside any run
     trace: str | None = None
     scheduled_for: int | None = None
+    handles_failure: bool = False
     checkpoint: bytes | None = None
     outlet: Outlet | None = None
+    once_names: set[str] | None = None  # those that it has given to `tarry.once`
     # Of a step in a thread: entered while it is blocked in a call of tarry's.
     lend_thread: Callable[[], AbstractContextManager[None]] = nullcontext
 

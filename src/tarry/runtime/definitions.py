@@ -120,6 +120,7 @@ class Workflow(WorkflowSpec, Generic[P, T]):
     """An `async def` that is run durably by `tarry.start()`."""
 
     options = StartOptions()
+    is_by_name = False  # a `workflow_ref`
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
         """Runs the body in place, as part of the calling workflow."""
@@ -160,7 +161,7 @@ class Workflow(WorkflowSpec, Generic[P, T]):
         if options.key is not None:
             given = self.signature.encode(args, kwargs)
             digests = comparing.digest(arguments), comparing.digest(given)
-            is_same = partial(self._had_arguments, arguments)
+            is_same = partial(self.had_arguments, arguments)
             aliases, reuse = self.names[1:], options.reuse
             key = StartKey(options.key, self.namespace, digests, is_same, aliases, reuse)
         elif options.reuse != "never":
@@ -177,9 +178,11 @@ class Workflow(WorkflowSpec, Generic[P, T]):
             detached=options.detached,
             priority=options.priority,
             group=options.group,
+            is_by_name=self.is_by_name,
+            handles_failure=(scope := step_scope.get()) is not None and scope.handles_failure,
         )
 
-    def _had_arguments(self, arguments: bytes, first: RunCreated) -> bool:
+    def had_arguments(self, arguments: bytes, first: RunCreated) -> bool:
         return self.signature.same_call(first.arguments, arguments, first.format)
 
     def bind(self, *args: P.args, **kwargs: P.kwargs) -> "BoundWorkflow[T]":
@@ -211,10 +214,12 @@ class Workflows:
         *,
         step_defaults: Mapping[str, Any] | None = None,
         around_step: Iterable[AroundStep] = (),
+        on_failure: Workflow[..., Any] | None = None,
     ) -> None:
+        self._on_failure = _check_handler(on_failure)
         self._step_defaults = _check_defaults({} if step_defaults is None else step_defaults)
         self._around_step = _check_around(around_step)
-        self.namespace = None if namespace is None else _check_name("namespace", namespace)
+        self.namespace = None if namespace is None else check_name("namespace", namespace)
         if lifespan is not None and (not callable(lifespan) or hasattr(lifespan, "__aenter__")):
             raise UsageError("lifespan takes the function itself, as in lifespan=open_pool.")
         if inspect.isasyncgenfunction(lifespan) or inspect.iscoroutinefunction(lifespan):
@@ -238,8 +243,10 @@ class Workflows:
         concurrency: int | None = None,
         rate: str | None = None,
         per: Per | None = None,
+        on_failure: Workflow[..., Any] | None = ...,
     ) -> Callable[[Callable[P, Coroutine[Any, Any, T]]], Workflow[P, T]]: ...
     def workflow(self, function: Any = None, /, **options: Any) -> Any:  # type: ignore[misc]
+        options["on_failure"] = _check_handler(options.get("on_failure", self._on_failure))
         register = self._decorator(Workflow, self.workflows, options)
         return register if function is None else register(function)
 
@@ -293,7 +300,7 @@ class Workflows:
                 raise UsageError(f"{function.name} is already a step or a workflow.")
             if name is None and not hasattr(function, "__name__"):
                 raise UsageError(f"{function!r:.80} has no name. Give the {what} a name=.")
-            own = _check_name(f"{what} name", function.__name__ if name is None else name)
+            own = check_name(f"{what} name", function.__name__ if name is None else name)
             origin, earlier = Origin.of(function, frame), registry.get(own)
             if earlier is not None and not origin.repeats(self._origins[what, own]):
                 raise UsageError(f"There is already a {what} named {own!r}. Give one a name=.")
@@ -330,6 +337,18 @@ class Workflows:
         for name in (own, *aliases):
             if (other := self._bearers.setdefault((what, name), own)) != own:
                 raise UsageError(f"The {what}s {other} and {own} both go by the name {name!r}.")
+
+
+def _check_handler(handler: Any) -> "Workflow[..., Any] | None":
+    if handler is None:
+        return None
+    if not isinstance(handler, Workflow):
+        raise UsageError(f"on_failure takes a workflow, not {handler!r:.80}.")
+    if not (handler.is_by_name or handler.signature.binds((None,), {})):
+        raise UsageError(f"The on_failure workflow {handler.name} must take one tarry.RunInfo.")
+    if handler.options.key is not None:
+        raise UsageError("An on_failure workflow takes no key: each failure has a run of its own.")
+    return handler
 
 
 def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -372,10 +391,10 @@ def _check_aliases(what: str, aliases: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(aliases, Iterable):
         raise UsageError(f"aliases takes names, as in aliases=['old_name'], not {aliases!r:.80}.")
     listed = [aliases] if isinstance(aliases, str) else aliases  # ("old") is no tuple
-    return tuple(dict.fromkeys(_check_name(f"{what} alias", each) for each in listed))
+    return tuple(dict.fromkeys(check_name(f"{what} alias", each) for each in listed))
 
 
-def _check_name(what: str, name: str) -> str:
+def check_name(what: str, name: str) -> str:
     if "/" in limits.check_name(what, name) or not name.isprintable():
         raise UsageError(f"The {what} {name!r} may hold neither '/' nor control characters.")
     return name

@@ -269,6 +269,7 @@ class WorkflowSpec:
         concurrency: int | None = None,
         rate: str | None = None,
         per: Per | None = None,
+        on_failure: Any = None,
     ) -> None:
         if not inspect.iscoroutinefunction(function):
             raise UsageError(f"The workflow {name} must be an async def.")
@@ -277,6 +278,7 @@ class WorkflowSpec:
         self.name = _qualify(namespace, name)
         self.names = tuple(_qualify(namespace, each) for each in (name, *aliases))
         self.namespace = namespace or ""
+        self.on_failure = on_failure
         self.signature = signature
         self.timing = None if cron is None else crons.by_cron(cron, timezone)
         self.limit_name = f"workflow/{self.names[-1]}"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
+from tarry.store.outbox.database import Outbox
 from tarry.store.rows import Values
 from tarry.store.tx.transaction import Outcome, Transaction
 from tarry.store.tx.unlocked import Heavy
@@ -26,6 +27,7 @@ class Backend(Protocol):
     is_distant: bool  # so it takes a transaction from each lane at once
     clock: Clock
     doorbell: Doorbell
+    outbox: Outbox | None  # in its own database, if an application may write there
     format: int  # once it is open. An older one can be read and migrated, and not written
 
     def another(self) -> "Backend":

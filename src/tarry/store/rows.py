@@ -69,7 +69,6 @@ class OutboxRow(Row):
     """How far the delivery of an application's outbox has come. See rules/outboxes.py."""
 
     table, lock_rank = "outboxes", 1
-    private = ("packed_verdicts",)
 
     id: str
     turn: int = 0
@@ -214,6 +213,7 @@ class TokenExtras(Struct, omit_defaults=True):
     gaps: int = 0  # places among its held payloads, left by those that have expired
     returned_upto: int | None = None  # the held ones before this place have come back from a hook
     start: RunTemplate | None = None  # of the latest post that had one
+    start_for: str | None = None  # the run that held the token then
     wants_a_run: bool = False  # such a post is among the held ones
     has_backlog: bool = False  # the held ones include some that the live hook has accepted
 
@@ -285,6 +285,8 @@ class Extras(Struct, omit_defaults=True):
     key: tuple[str, str] | None = None
     cancel: CancelRequested | None = None
     detached: bool = False
+    handles_failure: bool = False
+    first_log: int = 0  # those before it have been pruned
     has_children: bool = False
     watched: bool = False
     reserved: list[str] = []
@@ -438,13 +440,25 @@ class LogRow(Row):
     events: bytes
 
 
+class LogKeyRow(Row):
+    """The same without its events. It is only read."""
+
+    table, key_width, follows = "log", 3, RunRow
+    is_partial = True
+
+    run_id: str
+    log: int
+    upto: int
+
+
 class PastLogRow(Row):
-    """A run's log that another has followed. It stands for any earlier ones too."""
+    """Logs of a run, up to `log`, that another has followed."""
 
     table, key_width = "past_logs", 2
 
     run_id: str
     log: int
+    first_log: int
     ended_at: int
 
 

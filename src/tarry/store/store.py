@@ -201,7 +201,7 @@ class Store:
         return cipher.decrypted(table, rows)
 
     async def read_charter(self) -> Edition:
-        return self.warden.adopt(await self.read("charter"))
+        return self.warden.adopt(await self.read("last_of_charter"))
 
     async def amend(self, change: Callable[[Charter], Charter]) -> None:
         """Returns once no commit under an earlier edition can still come."""

@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,7 +18,9 @@ from tarry.runtime.current import step_scope
 from tarry.runtime.definitions import Step, Workflows
 from tarry.runtime.specs import StepSpec
 from tarry.store.backend import Backend
+from tarry.store.locations import Location
 from tarry.store.rows import Values
+from tarry.store.secrecy.keys import Given
 from tarry.store.sqlite.backend import Sqlite
 from tarry.testing.virtual_clock import VirtualClock
 
@@ -56,8 +58,23 @@ class _StandIn(Client):
 class Environment(Worker, _StandIn):
     """Replays every run at every wake. Clients and workers that open meanwhile join it."""
 
-    def __init__(self, workflows: Workflows | list[Workflows], *, start: datetime | None = None):
-        super().__init__(workflows, max_resident=0, grace=0, stall_limit=0, build="test")
+    def __init__(
+        self,
+        workflows: Workflows | list[Workflows],
+        *,
+        start: datetime | None = None,
+        outboxes: Iterable[Location] = (),
+        encryption_keys: Given = None,
+    ):
+        super().__init__(
+            workflows,
+            max_resident=0,
+            grace=0,
+            stall_limit=0,
+            build="test",
+            outboxes=outboxes,
+            encryption_keys=encryption_keys,
+        )
         self._queues = None  # all of them
         if start is not None and not isinstance(start, datetime):
             raise UsageError(f"start= takes an aware datetime, not {start!r:.80}.")
@@ -111,6 +128,8 @@ class Environment(Worker, _StandIn):
         await self.run(self._advance_to(durations.parse(duration).deadline(self._clock.now())))
 
     async def _advance_to(self, when: int) -> None:
+        assert self.supervisor is not None
+        self.supervisor.look_now()
         await self._quiet()
         while self._clock.skip(when):
             await self._quiet()

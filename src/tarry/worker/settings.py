@@ -14,6 +14,7 @@ class Settings:
     stall_limit: float = 7 * 86400.0
     build: str = ""
     max_threads: int = 32
+    prune_after: float | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("max_resident", 0), ("max_steps", 1), ("max_threads", 1)):

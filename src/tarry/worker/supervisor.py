@@ -1,7 +1,7 @@
 """A worker's life: putting its parts together, joining, and handing everything over as it stops."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -17,13 +17,16 @@ from tarry.model.clock import SECOND
 from tarry.model.holds import Build
 from tarry.runtime.definitions import Workflows
 from tarry.store.backend import PATIENCE_SECONDS
+from tarry.store.outbox.database import LockedError, Outbox, ServesAnotherError
 from tarry.store.rules.leases import Reap
 from tarry.store.waking.notices import RunAlert
 from tarry.worker.catalog import Catalog
 from tarry.worker.jobs.admission import Admission
 from tarry.worker.jobs.backlog import measure_backlog
+from tarry.worker.jobs.courier import Courier
 from tarry.worker.jobs.declarations import Declarations
 from tarry.worker.jobs.dispatcher import Dispatcher
+from tarry.worker.jobs.housekeeping import keep_house
 from tarry.worker.jobs.intake import Intake
 from tarry.worker.jobs.membership import Membership
 from tarry.worker.jobs.requeueing import Requeueing
@@ -57,7 +60,13 @@ class Supervisor:
     No part refers back to it. Only the `Worker` that made it calls it.
     """
 
-    def __init__(self, tokens: TokenActors, catalog: Catalog, settings: Settings) -> None:
+    def __init__(
+        self,
+        tokens: TokenActors,
+        catalog: Catalog,
+        settings: Settings,
+        outboxes: Sequence[Outbox] = (),
+    ) -> None:
         self._store = store = tokens.store
         self._grace = settings.grace
         self._trouble, self._progress, peers = StoreTrouble(store), Progress(), Peers(store)
@@ -103,6 +112,11 @@ class Supervisor:
             store, catalog, self.lease, peers, self._requeueing.is_due.set
         )
         self._scheduler = Scheduler(store, workflows, self.lease, self.outfitter)
+        self._couriers = [
+            Courier(outbox, tokens, workflows, self.lease, peers, self.outfitter)
+            for outbox in (*outboxes, *filter(None, [store.backend.outbox]))
+        ]
+        self._prune_after = settings.prune_after
         self._wakeups = [
             each.wakeup
             for each in (self._intake, self._dispatcher, self._admission, self._scheduler)
@@ -121,6 +135,7 @@ class Supervisor:
         await started.wait()
         await self._membership.look()
         await self._declarations.declare()
+        await self._start_couriers()
         self._start_job("declarations", self._declarations.serve)
         self._start_job("requeueing", self._requeueing.serve)
         self._start_job("dispatcher", self._dispatcher.serve)
@@ -137,6 +152,28 @@ class Supervisor:
                 logs.warn("queue_has_no_steps", queue=queue)
         logs.get_logger().info("worker_started", worker_id=store.id, store=store.backend.name)
 
+    @property
+    def outboxes(self) -> list[Outbox]:
+        return [courier.outbox for courier in self._couriers]
+
+    async def _start_couriers(self) -> None:
+        for courier in [*self._couriers]:
+            try:
+                await courier.join()
+            except LockedError:
+                pass  # it joins once the application's transaction is over
+            except ServesAnotherError as error:
+                if courier.outbox is not self._store.backend.outbox:
+                    raise
+                logs.warn("outbox_not_served", cause=str(error))
+                self._couriers.remove(courier)
+        for courier in self._couriers:
+            self._start_job("outbox", courier.serve)
+        if (outboxes := self.outboxes) or self._prune_after is not None:
+            self._start_job(
+                "housekeeping", partial(keep_house, self._store, self._prune_after, outboxes)
+            )
+
     async def add(self, apps: list[Workflows]) -> None:
         self._catalog.add(apps)
         await self._declarations.declare()
@@ -144,12 +181,13 @@ class Supervisor:
 
     def look_now(self) -> None:
         """Has the jobs look at the store for work, ahead of their next poll."""
-        for wakeup in (*self._wakeups, self._sweep.wakeup):
+        for wakeup in (*self._wakeups, self._sweep.wakeup, *(c.wakeup for c in self._couriers)):
             wakeup.now()
 
     @property
     def is_looking_for_work(self) -> bool:
-        return not all(wakeup.is_asleep for wakeup in self._wakeups)
+        wakeups = (*self._wakeups, *(courier.wakeup for courier in self._couriers))
+        return not all(wakeup.is_asleep for wakeup in wakeups)
 
     async def _supervise(self, started: anyio.Event) -> None:
         async with anyio.create_task_group() as self._jobs:
@@ -177,6 +215,8 @@ class Supervisor:
             await self._drain()
         finally:
             await self.abort()
+        for courier in self._couriers:
+            await courier.finish()
         with suppress(StoreError):  # failing that, its lease lapses
             await store.call(Reap(store.id))
         logs.get_logger().info("worker_stopped", worker_id=store.id)

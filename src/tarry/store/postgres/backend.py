@@ -1,4 +1,4 @@
-"""The PostgreSQL backend: a connection for each lane in use, for reads, and for the doorbell."""
+"""The PostgreSQL backend: a connection for each lane in use, reads, the doorbell and the outbox."""
 
 import asyncio
 import secrets
@@ -16,10 +16,12 @@ from tarry.store import sql
 from tarry.store.backend import LiveWorker, Result
 from tarry.store.failures import RefusedError
 from tarry.store.lanes import HEAVY, MAIN, SEARCHING
+from tarry.store.outbox.database import Outbox
 from tarry.store.postgres import schema, sessions, statements, url
 from tarry.store.postgres.clock import ServerClock
 from tarry.store.postgres.doorbell import NotifyDoorbell
 from tarry.store.postgres.link import Connection, Link
+from tarry.store.postgres.outbox import PostgresOutbox
 from tarry.store.postgres.writer import Writer
 from tarry.store.rows import Values
 from tarry.store.tx.transaction import Transaction
@@ -39,6 +41,7 @@ class Postgres:
         lanes = MAIN, SEARCHING, HEAVY
         self._writers = {lane: Writer(Link(address, presence), self._clock) for lane in lanes}
         self._main, self._reader = self._writers[MAIN], Link(address, presence)
+        self.outbox: Outbox | None = PostgresOutbox(Link(address, presence))
         self._configured: Connection | None = None  # the reader's
         self.format = FORMAT
         self._commits: dict[str, asyncio.Task[None]] = {}  # the latest in each lane
@@ -52,7 +55,7 @@ class Postgres:
             await self._clock.synchronise(connection)
             self.format = await schema.prepare(connection, self.name, create=create)
             is_current = self.format == FORMAT
-            charter = await statements.read(connection, "charter", {}) if is_current else []
+            charter = await statements.read(connection, "last_of_charter", {}) if is_current else []
             await connection.execute("COMMIT")
             self._main.note_server(connection)
             return charter
@@ -117,5 +120,7 @@ class Postgres:
             task.cancel()
         await asyncio.gather(*self._commits.values(), return_exceptions=True)
         await self._reader.close()
+        if self.outbox is not None:
+            await self.outbox.close()
         for writer in self._writers.values():
             await writer.link.close()

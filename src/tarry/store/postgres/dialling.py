@@ -52,7 +52,7 @@ async def dial(address: Address, connect: Callable[..., Awaitable[T]]) -> T:
             "for channel_binding=require tarry verifies the server's certificate, "
             "and sslrootcert= names who signed it"
         )
-    raise UnavailableError(f"The store {address.name} failed: {'; '.join(causes)}")
+    raise UnavailableError("; ".join(causes))
 
 
 def describe(address: Address, error: Exception) -> str:

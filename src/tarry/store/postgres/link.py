@@ -38,6 +38,7 @@ class Link:
     def __init__(self, address: Address, presence: int) -> None:
         self.address = address
         self.presence = presence  # the advisory lock that each session of this process shares
+        self.holds = "store"  # for messages
         self.pooled = False  # a pooler such as PgBouncer stands in between
         self._connection: Connection | None = None
         self._turn = asyncio.Lock()
@@ -49,7 +50,7 @@ class Link:
         failures = self._failures
         async with self._turn:
             if failures != self._failures:  # or each in the queue would wait as long again
-                raise self._failure(f"The store {self.address.name} is unavailable.")
+                raise self._failure(f"The {self.holds} {self.address.name} is unavailable.")
             earlier = self._connection
             try:
                 if self._connection is None or self._connection.is_closed():
@@ -59,7 +60,7 @@ class Link:
                 went_silent = isinstance(error, OSError) and earlier is self._connection is not None
                 self.drop()  # whatever state it is in, the server rolls back
                 if isinstance(error, UnavailableError):
-                    problem = str(error)
+                    problem = self._failed(str(error))
                 elif isinstance(error, Exception) and not isinstance(error, StoreError):
                     problem = self.describe(error)
                 else:
@@ -69,7 +70,10 @@ class Link:
         raise self._failure(problem)
 
     def describe(self, error: Exception) -> str:
-        return f"The store {self.address.name} failed: {dialling.describe(self.address, error)}"
+        return self._failed(dialling.describe(self.address, error))
+
+    def _failed(self, cause: str) -> str:
+        return f"The {self.holds} {self.address.name} failed: {cause}"
 
     async def _connect(self) -> Connection:
         connect: Callable[..., Awaitable[Connection]] = partial(  # type: ignore[assignment]

@@ -8,6 +8,7 @@ from tarry.errors import StoreError
 from tarry.model.events import FORMAT
 from tarry.store import sql
 from tarry.store.backend import LiveWorker
+from tarry.store.outbox import tables
 from tarry.store.postgres import statements
 from tarry.store.postgres.link import Connection
 
@@ -25,8 +26,7 @@ async def prepare(connection: Connection, name: str, *, create: bool) -> int:
     if format := await _format(connection, name):
         return format
     await connection.execute(
-        "DO $$ BEGIN IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'tarry')"
-        "  THEN CREATE SCHEMA tarry; END IF; END $$;"
+        f"{tables.CREATE_SCHEMA};"
         "CREATE TABLE tarry.format (version BIGINT NOT NULL);"
         "INSERT INTO tarry.format VALUES (0)"
     )
@@ -53,11 +53,17 @@ async def migrate(
     return live
 
 
+async def create_outbox(connection: Connection) -> None:
+    await connection.execute(_ONE_AT_A_TIME)
+    if not await connection.fetch(tables.EXIST["postgres"]):
+        await connection.execute(";".join(tables.creating("postgres")))
+
+
 async def _format(connection: Connection, name: str) -> int:
     rows = await connection.fetch("SELECT tablename FROM pg_tables WHERE schemaname = 'tarry'")
-    if not rows:
+    if not (names := {row[0] for row in rows}.difference(tables.NAMES)):
         return 0
-    if "format" not in {row[0] for row in rows}:
+    if "format" not in names:
         raise StoreError(f"The schema 'tarry' in {name} is not a tarry store.")
     format: int = await connection.fetchval("SELECT version FROM tarry.format")
     sql.check_not_newer(name, format)
@@ -72,6 +78,7 @@ async def _migrate_from(connection: Connection, name: str, format: int) -> None:
     ]
     try:
         await connection.execute(";".join(script), timeout=_MIGRATION_SECONDS)
+        await create_outbox(connection)
     except asyncpg.PostgresError as error:
         if not statements.is_refusal(error):
             raise

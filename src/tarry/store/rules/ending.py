@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.store.rows import RunRow, TokenRow, WatcherRow, WorkRow
-from tarry.store.rules import claims, inbox, limiting, log, pausing, returning, work
+from tarry.store.rules import claims, inbox, limiting, log, pausing, returning, starting, work
 from tarry.store.rules.calls import Caller, CallRequest, existing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -61,6 +61,8 @@ def end(
         _tell_others(tx, run, ending)
         if type(ending) is events.RunCompleted:
             returning.start_heirs(tx, run, took_from)
+    if type(ending) is events.RunFailed:
+        starting.start_handler(tx, run, ending.failure)
 
 
 def want_others(rows: Loaded, run: RunRow) -> None:

@@ -10,7 +10,7 @@ from tarry.model.holds import Stall
 from tarry.store import envelope
 from tarry.store.custody import Fence, Stale
 from tarry.store.rows import RunRow, WorkerRow
-from tarry.store.rules import ending, log, ownership, work
+from tarry.store.rules import ending, log, ownership, starting, work
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -96,6 +96,8 @@ class Hold(Request[Held | Stale]):
         is_news = run.status != "stalled" or earlier is None or earlier.build != stall.build
         run.status = "stalled"
         run.set_extras(stall=stall)
+        if earlier is None:
+            starting.start_handler(tx, run, stall.failure)
         if not self.has_running_steps:
             ownership.disown(tx, run, fails_at)  # whoever takes it then gives it a last try
             run.offered_upto = refusal.last_arrival

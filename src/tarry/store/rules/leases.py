@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tarry.store.rows import CounterRow, RunRow, WorkerRow
-from tarry.store.rules import dispatch, ownership
+from tarry.store.rules import dispatch, names, ownership
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -38,6 +38,7 @@ class Renew(Request[Renewed]):
             # Under the counter's lock, so whoever sees this arrival has seen all earlier ones.
             arrivals = tx.get(CounterRow, _ARRIVALS) or tx.add(_ARRIVALS, CounterRow(_ARRIVALS))
             worker.arrival = arrivals.value = arrivals.value + 1
+            names.note(tx, worker.workflow_names())
         tx.add(worker.id, worker)
         if before is None or before.draining != worker.draining:
             tx.notify(WorkersChanged())

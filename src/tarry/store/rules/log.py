@@ -59,7 +59,7 @@ def _add_rows(tx: Tx, run: RunRow, events: list[AnyEvent], *, are_sealed: bool) 
 
 
 def begin_another(tx: Tx, run: RunRow) -> None:
-    tx.add((run.id, run.log), PastLogRow(run.id, run.log, tx.now))
+    tx.add((run.id, run.log), PastLogRow(run.id, run.log, run.log, tx.now))
     run.log += 1
     run.length = run.size = run.applied = run.buffered = run.buffered_bytes = 0
 

@@ -1,16 +1,21 @@
-"""Deleting finished runs."""
+"""Deleting finished runs, and the earlier logs of any run."""
 
 from collections.abc import Container
 
+from msgspec.structs import replace
+
+from tarry.errors import EntityConflictError
 from tarry.store import rows as tables
 from tarry.store.rows import RunRow
-from tarry.store.rules import scheduling, starting
+from tarry.store.rules import scheduling, starting, work
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
+UNSCRUBBED = "unscrubbed"  # counts the deletes whose bytes the files may still hold
 _OWNED_BY_A_RUN = (
-    *(tables.LogRow, tables.PieceRow, tables.PastHookRow, tables.CheckpointRow),
+    *(tables.LogRow, tables.PieceRow, tables.PastLogRow),
+    *(tables.PastHookRow, tables.CheckpointRow),
     *(tables.StreamRow, tables.StreamWriteRow, tables.ChunkRow, tables.WithdrawalRow),
 )
 
@@ -24,11 +29,7 @@ class Prune(Request[list[str]]):
     gone: Container[str] = ()  # in a dry run: failed runs that earlier batches would have deleted
 
     def needs(self, rows: Loaded) -> None:
-        for run_id in self.run_ids:
-            rows.want_found(tables.TokenRow, "run_id", run_id)
-            rows.want_found(tables.RunResumeRow, "run_id", run_id)
-            if (run := rows.peek(RunRow, run_id)) and (key := run.extras().key):
-                rows.want(tables.StartKeyRow, key)
+        _want_all(rows, self.run_ids)
 
     def apply(self, tx: Tx) -> list[str]:
         found = tx.get_all(RunRow, self.run_ids)
@@ -57,6 +58,82 @@ class Prune(Request[list[str]]):
         return False
 
 
+class Delete(Request[None]):
+    """Deletes these, which are the root or descend from it, if all of them are still ended."""
+
+    root: str
+    run_ids: list[str]
+
+    def needs(self, rows: Loaded) -> None:
+        rows.want(tables.CounterRow, UNSCRUBBED)
+        _want_all(rows, self.run_ids)
+
+    def apply(self, tx: Tx) -> None:
+        going = tx.get_all(RunRow, self.run_ids)
+        if (root := tx.get(RunRow, self.root)) is not None:
+            for run in (root, *going, *tx.get_all(RunRow, filter(None, [root.parent]))):
+                check_has_ended(root, run)
+        for run in going:
+            _delete(tx, run)
+        count = tx.get(tables.CounterRow, UNSCRUBBED) or tables.CounterRow(UNSCRUBBED)
+        tx.add(UNSCRUBBED, replace(count, value=count.value + 1))
+
+
+def check_has_ended(root: RunRow, run: RunRow) -> None:
+    if run.ended_at is None:
+        kin = "its parent" if run.id == root.parent else "its descendant"
+        which = "it" if run.id == root.id else f"{kin} {run.id}"
+        raise EntityConflictError(
+            f"Run {root.id} cannot be deleted, as {which} is {run.status}. Cancel that first."
+        )
+
+
+class NoteScrubbed(Request[None]):
+    """The files hold nothing of the deletes that had been counted."""
+
+    count: int
+
+    def apply(self, tx: Tx) -> None:
+        if (row := tx.get(tables.CounterRow, UNSCRUBBED)) is not None and row.value == self.count:
+            tx.delete(tables.CounterRow, UNSCRUBBED)
+
+
+class PruneLogs(Request[None]):
+    logs: list[tables.PastLogRow]
+
+    def needs(self, rows: Loaded) -> None:
+        for past in self.logs:
+            rows.want(RunRow, past.run_id)
+
+    def apply(self, tx: Tx) -> None:
+        for past in self.logs:
+            tx.delete(tables.PastLogRow, (past.run_id, past.log))
+            if (run := tx.get(RunRow, past.run_id)) is not None and past.log < run.log:
+                # This also has a flush that counts on one of the pieces decided anew.
+                run.set_extras(first_log=max(run.extras().first_log, past.log + 1))
+                for log in range(past.first_log, past.log + 1):
+                    _delete_log(tx, run, log)
+
+
+def _delete_log(tx: Tx, run: RunRow, log: int) -> None:
+    tx.erase(tables.PieceRow, run_id=run.id, log=log)
+    if log or run.extras().key is None:
+        return tx.erase(tables.LogRow, run_id=run.id, log=log)
+    for row in tx.find(tables.LogKeyRow, "run_id", run.id):
+        if row.log == 0 and row.upto > 1:  # a start with its key is compared with the first event
+            tx.delete(tables.LogRow, (run.id, 0, row.upto))
+
+
+def _want_all(rows: Loaded, run_ids: list[str]) -> None:
+    for run_id in run_ids:
+        rows.want_found(tables.TokenRow, "run_id", run_id)
+        rows.want_found(tables.RunResumeRow, "run_id", run_id)
+        if (run := rows.peek(RunRow, run_id)) and run.packed_extras is not None:
+            rows.want_found(tables.WorkRow, "run_id", run_id)
+            if key := run.extras().key:
+                rows.want(tables.StartKeyRow, key)
+
+
 def _delete(tx: Tx, run: RunRow) -> None:
     extras = run.extras()
     if extras.shares_resume_ids:
@@ -69,12 +146,19 @@ def _delete(tx: Tx, run: RunRow) -> None:
     for claim in tx.find(tables.RunResumeRow, "run_id", run.id):
         tx.delete(tables.ResumeRow, (claim.token, claim.resume_id))
         tx.delete(tables.RunResumeRow, (run.id, claim.resume_id))
+    for row in tx.get_all(tables.TokenRow, extras.reserved):
+        if row.extras().start_for == run.id and not row.extras().wants_a_run:
+            row.set_extras(start=None, start_for=None)  # it has the run's arguments
+    for step in tx.find(tables.WorkRow, "run_id", run.id) if run.packed_extras else ():
+        if step.name:  # it was running as the run ended
+            work.remove(tx, step)
     starting.free_key(tx, run)
     scheduling.note_pruned(tx, run)
     for key, value in extras.attributes.items():
         tx.delete(tables.AttributeRow, (key, value, run.created_at, run.id))
     for table in _OWNED_BY_A_RUN:
         tx.erase(table, run_id=run.id)
+    tx.erase(tables.WatcherRow, waiter=run.id)
     tx.delete(RunRow, run.id)
 
 

@@ -12,6 +12,7 @@ from tarry.errors import EntityConflictError, ScheduleNotFoundError
 from tarry.model.clock import SECOND, to_datetime
 from tarry.model.commands import StartKey
 from tarry.store.rows import Plan, RunRow, ScheduleRow, StartKeyRow, WorkerRow
+from tarry.store.rules import names
 from tarry.store.rules.starting import Start
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
@@ -71,8 +72,11 @@ class _OnSchedule(Request[None]):
 
 class SaveSchedule(_OnSchedule):
     plan: Plan
+    is_by_name: bool = False
 
     def apply(self, tx: Tx) -> None:
+        if self.is_by_name:
+            names.check(tx, self.plan.run.workflow)
         row = tx.get(ScheduleRow, self.name) or ScheduleRow(self.name, 0)
         _refuse_if_declared(row, "replaced")
         _save(tx, row, self.plan)

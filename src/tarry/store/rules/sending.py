@@ -203,7 +203,7 @@ class Send(CallRequest[HookInfo | None]):
 
     def _event(self, tx: Tx, row: TokenRow, hook_id: str) -> HookReceived:
         if self.start is not None:  # in case the payload goes back
-            row.set_extras(start=RunTemplate.of(self.start.run))
+            row.set_extras(start=RunTemplate.of(self.start.run), start_for=claims.holder(tx, row))
         made_at = min(self.made_at, tx.now)
         return HookReceived(
             0,

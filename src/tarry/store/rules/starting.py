@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from tarry.errors import EntityConflictError
 from tarry.model import events
 from tarry.model.commands import NewRun, StartKey
+from tarry.model.failure import Failure
 from tarry.model.inbox import InboxPage
 from tarry.model.lines import Standing
 from tarry.store.custody import Taken
-from tarry.store.rows import RunRow, StartKeyRow, WorkerRow
-from tarry.store.rules import attributes, inbox, log
+from tarry.store.rows import RunRow, StartKeyRow, WorkerRow, WorkflowRow
+from tarry.store.rules import attributes, inbox, log, names
 from tarry.store.rules.calls import Caller, CallRequest
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.view import Tx
@@ -39,11 +40,19 @@ class Start(CallRequest[str]):
             rows.want(WorkerRow, self.owner)
         if (key := self.run.key) is not None:
             rows.expect_new(StartKeyRow, (key.text, key.namespace))
+        if self.run.is_by_name:
+            rows.want(WorkflowRow, self.run.workflow)
+        if self.repeated:
+            rows.expect_new(RunRow, self.run.run_id)
 
     def apply(self, tx: Tx, caller: Caller | None = None) -> str:
         new = self.run
         if self.repeated and tx.get(RunRow, new.run_id):
             return new.run_id
+        if new.is_by_name:
+            names.check(tx, new.workflow)
+        if caller is not None and caller.run.extras().handles_failure:
+            new = replace(new, handles_failure=True)
         if new.key is not None and (first := _claim_key(tx, new, new.key)):
             return first
         begins = tx.now if new.delay is None else max(tx.now, new.delay.deadline(tx.now))
@@ -67,6 +76,12 @@ class Start(CallRequest[str]):
         return run.id
 
 
+def start_handler(tx: Tx, run: RunRow, failure: Failure) -> None:
+    """Of a run that has just failed, or stalled, if its workflow has `on_failure`."""
+    if tx.on_failure and not run.extras().handles_failure and (new := tx.on_failure(run, failure)):
+        Start(new).apply(tx, Caller(run, 0))
+
+
 def _set_standing(run: RunRow, new: NewRun, inherited: Standing) -> None:
     priority = inherited.priority if new.priority is None else new.priority
     run.set_extras(standing=Standing(priority, new.group or inherited.group, inherited.root))
@@ -87,10 +102,13 @@ def _create(tx: Tx, new: NewRun, begins: int) -> tuple[RunRow, events.RunCreated
         trace=new.trace,
         format=events.FORMAT,
         scheduled_for=new.scheduled_for,
+        handles_failure=new.handles_failure,
         seq=0,
     )
     if new.key is not None:
         run.set_extras(key=(new.key.text, new.key.namespace))
+    if new.handles_failure:
+        run.set_extras(handles_failure=True)
     log.append(tx, run, [created])
     if new.attributes:
         attributes.change(tx, run, dict(new.attributes))

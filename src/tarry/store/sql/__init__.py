@@ -59,10 +59,13 @@ def queries(dialect: Dialect, format: int = FORMAT) -> dict[str, Query]:
             title, _, text = section.partition("\n")
             name, _, only = title.partition(".")
             if only in ("", dialect):
-                found[name] = _number_parameters(in_dialect(text, dialect, format), dialect)
+                found[name] = numbered(in_dialect(text, dialect, format), dialect)
     for table in TABLES:
         text = in_dialect(_page_of(table), dialect, format)
-        found[f"page_of_{table.table}"] = _number_parameters(text, dialect)
+        found[f"page_of_{table.table}"] = numbered(text, dialect)
+        last = ", ".join(f"{column} DESC" for column in table.__struct_fields__[: table.key_width])
+        text = f"SELECT * FROM tarry.{table.table} ORDER BY {last} LIMIT 1"
+        found[f"last_of_{table.table}"] = Query(in_dialect(text, dialect, format), [])
     return found
 
 
@@ -84,7 +87,8 @@ def _page_of(table: type[Row]) -> str:
     """
 
 
-def _number_parameters(text: str, dialect: Dialect) -> Query:
+@cache
+def numbered(text: str, dialect: Dialect) -> Query:
     pattern = re.compile(r"(?<![:\w]):([a-z_]+)")
     names = list(dict.fromkeys(pattern.findall(text)))
     mark = "?" if dialect == "sqlite" else "$"

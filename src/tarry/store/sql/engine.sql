@@ -66,9 +66,6 @@ SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at L
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;
 
--- name: charter
-SELECT * FROM tarry.charter ORDER BY edition DESC LIMIT 1;
-
 -- name: last_arrival
 SELECT value FROM tarry.counters WHERE name = 'workers';
 

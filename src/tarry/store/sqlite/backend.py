@@ -13,6 +13,7 @@ from tarry.model.clock import Clock
 from tarry.model.events import FORMAT
 from tarry.store.backend import PATIENCE_SECONDS, LiveWorker
 from tarry.store.failures import NoRoomError, RefusedError
+from tarry.store.outbox.database import Outbox
 from tarry.store.rows import Values
 from tarry.store.sqlite import scrubbing, statements
 from tarry.store.sqlite.doorbell import FifoDoorbell
@@ -27,6 +28,7 @@ _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 class Sqlite:
     is_distant = False
+    outbox: Outbox | None = None
 
     def __init__(self, path: Path) -> None:
         self.name = self.location = str(path)
@@ -46,7 +48,7 @@ class Sqlite:
         if self.format < FORMAT:
             return []
         return await self._writer.call(
-            lambda file: statements.read(file.connection(), "charter", {})
+            lambda file: statements.read(file.connection(), "last_of_charter", {})
         )
 
     async def migrate(self, dead: Container[str]) -> list[LiveWorker]:

@@ -13,7 +13,7 @@ from tarry.store.sql import as_list
 DUE = "due"  # runs that are due, keyed by (workflows, limit)
 HOLDING = "holding"  # a run's or a token's rows whose events hold some bytes, keyed by both
 PAGE = "page"  # the rows that follow a key
-LATEST = "latest"  # the charter in force
+LATEST = "latest"  # the row with the greatest key
 SEARCHES = (DUE, HOLDING, PAGE, LATEST)
 
 
@@ -39,7 +39,7 @@ class Load(Struct, gc=False):
             ((workflows, limit),) = self.keys
             return DUE, [{"workflows": as_list(workflows), "limit": limit, "now": now()}]
         if self.column == LATEST:
-            return "charter", [{}]
+            return f"last_of_{self.table.table}", [{}]
         if self.column == PAGE:
             names = [f"after_{column}" for column in self.table.__struct_fields__]
             most = {"limit": bounds.TABLE_PAGE_ROWS, "bytes": bounds.COPY_PAGE_BYTES}

@@ -53,7 +53,7 @@ class Tx:
         self.rows: dict[type[Row], dict[Any, Any]] = defaultdict(dict)
         self._assumed: list[tuple[type[Row], Any, Values]] = []
         self._erased: dict[tuple[type[Row], tuple[str, ...]], list[Values]] = {}
-        self._rewritten: list[Write] = []
+        self._unseen: list[Write] = []  # of rows that no later rule may look for
         self._indexes: dict[type[Row], dict[str, _Index]] = {}
 
     def get(self, table: type[R], key: Any) -> R | None:
@@ -128,11 +128,14 @@ class Tx:
     def write_again(self, table: type[Row], rows: list[Row]) -> None:
         """Their private columns, as they are. No other rule may change them meanwhile."""
         columns = (*table.__struct_fields__[: table.key_width], *table.private)
-        self._rewritten.append(Write("update", table, columns, [*map(attrgetter(*columns), rows)]))
+        self._unseen.append(Write("update", table, columns, [*map(attrgetter(*columns), rows)]))
+
+    def insert(self, table: type[Row], rows: list[Values]) -> None:
+        self._unseen.append(Write("insert", table, table.__struct_fields__, rows))
 
     def writes(self) -> list[Write]:
         """Ends the last pass. The loaded rows become what they will be once it is committed."""
-        writes = self._rewritten
+        writes = self._unseen
         for (table, columns), erased in self._erased.items():
             writes.append(Write("delete", table, columns, erased))
         for table, key, values in self._assumed:

@@ -7,9 +7,10 @@ from urllib.parse import quote, unquote
 
 from tarry.client import reviving, sending
 from tarry.client.runs import get_run
+from tarry.codec import json_input
 from tarry.errors import EntityConflictError, UsageError
 from tarry.model import limits
-from tarry.operating import json_input, resuming
+from tarry.operating import resuming
 from tarry.store import reading
 from tarry.store.store import Store
 from tarry.web.ui import forms

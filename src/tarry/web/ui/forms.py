@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tarry.codec import shapes
+from tarry.codec import json_input, shapes
 from tarry.errors import UsageError
-from tarry.operating import json_input
 from tarry.operating.values import as_text
 
 Schema = dict[str, Any]

@@ -88,6 +88,7 @@ class Attempt:
             author,
             run.trace,
             run.scheduled_for,
+            run.handles_failure,
         )
         scope.outlet = self.outlet = Outlet(self._runner.store, run_id, step_id, author)
         self._task = self._runner.start(self, self._run(call.form, call.arguments, scope))

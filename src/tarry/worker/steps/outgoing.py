@@ -19,7 +19,13 @@ from tarry.worker.catalog import Catalog
 
 def context_of(output: Output) -> RunContext:
     created = output.created
-    return RunContext(created.workflow, output.started_at, created.trace, created.scheduled_for)
+    return RunContext(
+        created.workflow,
+        output.started_at,
+        created.trace,
+        created.scheduled_for,
+        created.handles_failure,
+    )
 
 
 class Router:

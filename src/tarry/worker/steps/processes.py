@@ -17,6 +17,7 @@ from msgspec.structs import astuple
 from tarry.codec import failures
 from tarry.errors import TarryError
 from tarry.runtime.current import StepScope
+from tarry.runtime.framework import FRAMEWORKS
 from tarry.runtime.specs import CallForm, StepSpec, spelling_of
 from tarry.store.store import Store
 from tarry.worker.steps import talk
@@ -71,8 +72,9 @@ class Child:
             package = getattr(sys.modules["__main__"], "__package__", None)
             about = step.name, step.full_name, bool(step.around)
             level = logging.getLogger().level
+            set_ups = [each.set_up for each in FRAMEWORKS]
             opened = store.backend.location, store.warden.keys.texts()
-            self._say(talk.Load(step.address, *about, sys.argv, package, *opened, level))
+            self._say(talk.Load(step.address, *about, sys.argv, package, *opened, level, set_ups))
             limit = step.timeout or step.heartbeat_timeout
             with anyio.move_on_after(limit and max(limit, _IMPORT_SECONDS)) as waiting:
                 loaded: Any = await self._hear(step)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from tarry.runtime.current import StepScope
+from tarry.runtime.framework import FRAMEWORKS
 from tarry.runtime.specs import CallForm, StepSpec
 from tarry.store.store import Store
 from tarry.worker import forks
@@ -85,7 +86,7 @@ class Runner:
     def call(
         self, attempt: Running, step: StepSpec, scope: StepScope, args: Any, kwargs: Any
     ) -> Coroutine[Any, Any, Any]:
-        if step.is_bare and not (self._telemetry or self._mocks):
+        if step.is_bare and not (self._telemetry or self._mocks or FRAMEWORKS):
             return step.function(*args, **kwargs)  # type: ignore[no-any-return]
         call = partial(self._mocks.get(step, step.function), *args, **kwargs)
         if step.is_async or inspect.iscoroutinefunction(call.func):
@@ -126,11 +127,11 @@ class Runner:
     ) -> Any:
         scope.lend_thread = Loan(self._loop, self._gates.threads)
         attempt.is_in_a_thread = True
-        if step.around:
-            work = self._threads.call_inside(step.around, scope.info(), call)
+        if around := [*(each.around_plain for each in FRAMEWORKS), *step.around]:
+            work = self._threads.call_inside(around, scope.info(), call)
         else:
             work = self._threads.call(call)
-        if not (step.timeout or step.heartbeat_timeout or step.around):
+        if not (step.timeout or step.heartbeat_timeout or around):
             value, error = await work
         else:
             value, error = await _to_its_end(work, attempt.leave_slot_to_thread())
@@ -144,10 +145,11 @@ class Runner:
 
 
 async def _on_the_loop(step: StepSpec, scope: StepScope, call: Callable[[], Any]) -> Any:
-    if not step.around:  # an exit stack would set attributes on a frozen exception
+    around = [*(each.around_async for each in FRAMEWORKS), *step.around]
+    if not around:  # an exit stack would set attributes on a frozen exception
         return await value if inspect.isawaitable(value := call()) else value
     async with AsyncExitStack() as stack:
-        for make in step.around:
+        for make in around:
             if isinstance(manager := make(scope.info()), AbstractAsyncContextManager):
                 await stack.enter_async_context(manager)
             else:

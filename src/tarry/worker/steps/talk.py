@@ -30,6 +30,7 @@ class Load(Message):
     store: str
     keys: list[str]
     log_level: int
+    set_ups: list[str]  # of its frameworks
 
 
 class Call(Message):

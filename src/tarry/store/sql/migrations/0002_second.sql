@@ -142,10 +142,11 @@ CREATE TABLE tarry.outboxes (
 CREATE TABLE tarry.past_logs (
     run_id TEXT COLLATE "C" NOT NULL,
     log BIGINT NOT NULL,
+    first_log BIGINT NOT NULL,
     ended_at BIGINT NOT NULL,
     PRIMARY KEY (run_id, log)
 ) WITHOUT ROWID;
 CREATE INDEX past_logs_by_age ON tarry.past_logs (ended_at);
-INSERT INTO tarry.past_logs SELECT id, log - 1, NOW_IN_SECONDS * 1000000 FROM tarry.runs WHERE log > 0;
+INSERT INTO tarry.past_logs SELECT id, log - 1, 0, NOW_IN_SECONDS * 1000000 FROM tarry.runs WHERE log > 0;
 
 CREATE INDEX watchers_waiting ON tarry.watchers (waiter);

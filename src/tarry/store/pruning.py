@@ -1,4 +1,4 @@
-"""Deleting finished runs, in batches so small that workers hardly notice."""
+"""Deleting finished runs and earlier logs, in batches so small that workers hardly notice."""
 
 import asyncio
 import heapq
@@ -7,12 +7,16 @@ from typing import NamedTuple
 
 from tarry.model.events import RunStatus
 from tarry.store import listing
-from tarry.store.rules.prune import Prune
+from tarry.store.outbox.database import Outbox
+from tarry.store.rows import PastLogRow
+from tarry.store.rules.prune import Prune, PruneLogs
+from tarry.store.sql import as_list
 from tarry.store.store import Store
 
 _FINISHED: tuple[RunStatus, ...] = ("completed", "failed", "cancelled")
 _PAGE = 500
 _BATCH_RUNS = 100
+_BATCH_LOGS = 10
 _BATCH_EVENTS = 10_000
 
 
@@ -46,7 +50,28 @@ async def prune(
         pruned, spared = pruned + len(went), spared + len(batch) - len(went)
         fraction = (batch[-1].created_at - oldest) / max(1, ended_before - oldest)
         yield Progress(pruned, spared, fraction)
-        await asyncio.sleep((store.loop.time() - began) / 2)  # SQLite's write lock has no queue
+        await _give_way(store, began)
+    while not dry_run and (
+        logs := await store.rows(
+            PastLogRow, "past_logs_ended", before=ended_before, limit=_BATCH_LOGS
+        )
+    ):
+        began = store.loop.time()
+        await store.call(PruneLogs(logs))
+        await _give_way(store, began)
+
+
+async def forget_records(store: Store, outboxes: list[Outbox]) -> None:
+    """Those of `tarry.once` whose runs are gone. A failed run that is there may yet be retried."""
+    for outbox in outboxes:
+        if await outbox.serves((await store.read_charter()).charter):
+            async for run_ids in outbox.runs_with_records():
+                if absent := await store.read("runs_absent", runs=as_list(run_ids)):
+                    await outbox.forget([run_id for (run_id,) in absent])
+
+
+async def _give_way(store: Store, began: float) -> None:
+    await asyncio.sleep((store.loop.time() - began) / 2)  # SQLite's write lock has no queue
 
 
 async def _batches(store: Store, ended_before: int) -> AsyncIterator[list[_Candidate]]:

@@ -1,0 +1,38 @@
+"""`tarry keys`: making and rotating encryption keys."""
+
+import click
+
+from tarry.cli import output
+from tarry.cli.parameters import all_outboxes, json_option, on_store, outbox_option
+from tarry.store import rotating
+from tarry.store.secrecy.keys import new_key
+from tarry.store.store import Store
+
+
+@click.group(short_help="Make and rotate encryption keys.")
+def keys() -> None:
+    """Make and rotate the keys in $TARRY_ENCRYPTION_KEYS. The first encrypts, and all decrypt."""
+
+
+@keys.command()
+def new() -> None:
+    """Print a new key. It is stored nowhere."""
+    output.line(new_key())
+
+
+@keys.command(short_help="Rewrite what older keys, or none, wrote.")
+@outbox_option
+@json_option
+@on_store
+async def rotate(store: Store, outboxes: tuple[str, ...], as_json: bool) -> None:
+    """Encrypt with the first key all that older keys, or none, wrote. Workers may go on."""
+    count = 0
+    async with all_outboxes(store, outboxes) as opened:
+        with output.tally() as show:
+            async for count in rotating.rotate(store, opened):
+                show(f"Rewritten {output.counted(count, 'row')}")
+    key_id = store.warden.keys[0].id
+    if as_json:
+        output.as_json({"rewritten": count, "key_id": key_id})
+    else:
+        output.line(f"Rewrote {output.counted(count, 'row')}. The store needs only key {key_id}.")

@@ -1,0 +1,1 @@
+"""A Django app: add "tarry.contrib.django" to INSTALLED_APPS."""

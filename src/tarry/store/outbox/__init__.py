@@ -1,0 +1,1 @@
+"""An outbox: tables in an application's database, whose entries a worker delivers."""
