@@ -96,7 +96,8 @@ def _check_clean_up(stage, run, log):
         stage.expect(("step_completed", "refund") in order, "a cancelled body cleans up", run)
     if refund in order:
         later = order[order.index(refund) :]
-        stage.expect(all(each[1] != "charge" for each in later), "a cancel lets steps settle", run)
+        charged = [each for each in later if each[1] == "charge" and each[0] != "step_unqueued"]
+        stage.expect(not charged, "a cancel lets steps settle", run)
 
 
 async def retrying(stage):

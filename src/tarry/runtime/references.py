@@ -6,9 +6,8 @@ from typing import Any, TypeVar, overload
 
 from msgspec import Raw
 
-from tarry.codec import wire
+from tarry.codec import encoding, wire
 from tarry.codec.signature import Args, Signature
-from tarry.codec.typed import ANY
 from tarry.errors import ArgumentError, UsageError
 from tarry.runtime.definitions import Workflow, check_name
 
@@ -22,7 +21,7 @@ class _AnyNames(Signature):
         if args:
             raise ArgumentError(f"{self.name} is a workflow_ref, so its arguments go by name.")
         fields = {
-            name: Raw(ANY.encode(value, f"{self.name}() argument {name}"))
+            name: Raw(encoding.encode(value, f"{self.name}() argument {name}"))
             for name, value in kwargs.items()
         }
         return wire.check_size(wire.pack(fields))

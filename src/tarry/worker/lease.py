@@ -21,6 +21,7 @@ from tarry.worker.catalog import Catalog
 from tarry.worker.trouble import StoreTrouble
 
 _RENEWALS_IN_A_LEASE = 4
+SAFE_SHARE = 0.75  # of a lease: no step of the store's clock can end it sooner
 
 
 @cache
@@ -58,7 +59,8 @@ class Lease:
 
     def is_held_since(self, term: int) -> bool:
         """Whether it is certain that no other worker has taken this one's runs since that term."""
-        return term == self.term and self._store.loop.time() < self._renewed_at + self.seconds
+        safe_until = self._renewed_at + SAFE_SHARE * self.seconds
+        return term == self.term and self._store.loop.time() < safe_until
 
     @property
     def is_due(self) -> bool:

@@ -16,7 +16,7 @@ from tarry.store.sql import Dialect, as_list, numbered
 
 _COLUMNS = """
     id, uid, CAST(created_at AS TEXT), workflow, CAST(arguments AS TEXT), key, token,
-    CAST(payload AS TEXT), resume_id, message, refusal
+    CAST(payload AS TEXT), resume_id, CAST(message AS BYTEA), refusal
 """
 _SIZE = " + ".join(
     f"coalesce(octet_length({column}), 0)"

@@ -89,7 +89,7 @@ def decrypted(keys: Keys, stored: bytes, *place: str) -> bytes:
     if (key_id := key_id_in(stored)) is None:
         return stored
     if (key := keys.key_of(stored)) is None:
-        raise MissingKeyError("A value in the outbox's database", key_id)
+        raise MissingKeyError.of("A value in the outbox's database", key_id)
     try:
         return key.decrypt(stored, msgpack.encode(place))
     except NotAuthenticError:

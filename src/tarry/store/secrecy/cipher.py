@@ -74,7 +74,7 @@ class Cipher:
             except NotAuthenticError:
                 pass
         elif (key_id := key_id_in(stored)) in self.charter.secrets:
-            raise MissingKeyError("The store", key_id or "")
+            raise MissingKeyError.of("The store", key_id or "")
         elif self.charter.has_clear or not table.is_private(stored):
             return stored
         if spoilt is None:

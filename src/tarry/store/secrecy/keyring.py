@@ -34,7 +34,7 @@ def _secret(keys: Keys, charter: Charter) -> bytes:
 def refusal(keys: Keys, charter: Charter, name: str) -> StoreError | None:
     """A writer needs every key, as any commit may have to move what another process wrote."""
     lacking = sorted(charter.secrets.keys() - {key.id for key in keys})
-    return MissingKeyError(name, lacking[0]) if lacking else None
+    return MissingKeyError.of(name, lacking[0]) if lacking else None
 
 
 def enrolled(keys: Keys, charter: Charter) -> Charter:

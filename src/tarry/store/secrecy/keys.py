@@ -8,7 +8,7 @@ import hmac
 import os
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from tarry.errors import StoreError, UsageError, missing_extra
 
@@ -23,8 +23,9 @@ _USES = 2**28  # of a subkey. Random nonces are safe for 2**32
 
 
 class MissingKeyError(StoreError):
-    def __init__(self, what: str, key_id: str) -> None:
-        super().__init__(
+    @classmethod
+    def of(cls, what: str, key_id: str) -> Self:
+        return cls(
             f"{what} is encrypted, with a key (id {key_id}) that this process lacks. "
             f"Give it that key in {VARIABLE} or encryption_keys=."
         )

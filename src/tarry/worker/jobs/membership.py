@@ -9,7 +9,7 @@ from tarry.store.rules.leases import Reap
 from tarry.store.store import Store
 from tarry.store.waking.notices import EVERYONE, WorkersChanged
 from tarry.worker.jobs.wakeup import Wakeup
-from tarry.worker.lease import Lease
+from tarry.worker.lease import SAFE_SHARE, Lease
 from tarry.worker.peers import Peers
 from tarry.worker.trouble import StoreTrouble
 
@@ -62,4 +62,5 @@ class Membership:
         # The store's clock may step either way, so it never decides alone.
         silence = (now - self._seen_at[peer.id, peer.lease_until]) * SECOND
         has_lapsed = peer.lease_until <= store.clock.now()
-        return silence > peer.lease or (has_lapsed and (is_absent or silence > peer.lease / 2))
+        is_in_doubt = is_absent or silence > SAFE_SHARE * peer.lease
+        return silence > peer.lease or (has_lapsed and is_in_doubt)

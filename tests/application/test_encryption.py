@@ -1,0 +1,298 @@
+"""With keys set, no value reaches the store in the clear, and none comes back altered."""
+
+import asyncio
+import base64
+from dataclasses import dataclass
+
+import pytest
+
+import tarry
+from tarry.model import bounds
+from tarry.store.rows import TABLES
+from tarry.store.secrecy import keys
+from tarry.store.secrecy.keys import new_key
+from tests.application import marked, shop
+from tests.application.drivers import sql, transaction
+from tests.application.marked import Note, has, raw
+from tests.application.shop import Paid, bill, collect
+from tests.support.commands import Tarry
+from tests.support.databases import query
+from tests.support.older import make_format_1
+from tests.support.waiting import result, until, until_logged, until_status
+
+OLD, NEW = new_key(), new_key()
+KINDS = ("argument", "large", "chunk", "checkpoint", "error", "result", "child", "past", "metadata")
+KINDS += ("post", "ask", "reply", "held", "plan", "pause", "cancel", "mail", "queued")
+
+waiting = tarry.Workflows()
+
+
+@waiting.step(queue="unserved")
+async def queued(text: str) -> None: ...
+
+
+@waiting.workflow
+async def stuck(text: str) -> None:
+    await queued(text)
+
+
+async def fill(store, encryption_keys):
+    """Leaves a value in every private column."""
+    async with tarry.Worker([marked.wf, waiting], store, encryption_keys=encryption_keys):
+        run = await marked.begin("MARK", "t")
+        await Note("MARK-held").post("nobody's")
+        await tarry.schedule("nightly", bill.bind(1, "MARK-plan"), every="1 day")
+        await until_logged(await tarry.start(stuck, "MARK-queued"), "step_queued")
+        await until_logged(cancelled := await tarry.start(stuck, ""), "step_queued")
+        await run.pause("MARK-pause")
+        await Note("MARK-mail").resume("t asks", resume_id="last")
+    async with tarry.connect(store, encryption_keys=encryption_keys):
+        await cancelled.cancel(reason="MARK-cancel")
+    for table in TABLES:
+        for column in table.private:
+            assert await query(
+                store, f"SELECT 1 FROM tarry.{table.table} WHERE {column} IS NOT NULL"
+            )
+    return run
+
+
+async def check_goes_on(store, run, encryption_keys):
+    async with tarry.Worker(marked.wf, store, encryption_keys=encryption_keys):
+        await run.unpause()
+        assert "MARK-argument-checkpoint" in await result(run)
+        assert [chunk[-1] async for chunk in run.readable()] == ["1", "2"]
+        await Note("MARK-mail").resume("t asks", resume_id="last")
+        with pytest.raises(tarry.HookResumeConflictError):
+            await Note("another").resume("t asks", resume_id="last")
+        assert await tarry.start(marked.customer.with_options(key="t"), "MARK", "t") == run
+
+
+async def test_no_kind_of_value_is_stored_in_the_clear(store, cli, monkeypatch):
+    run = await fill(store, [OLD])
+    assert not has(raw(store), "MARK")
+    assert has(raw(store), "t asks")
+    assert "TARRY_ENCRYPTION_KEYS" in await cli.refusal("show", run.run_id)
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", f" {OLD},\n")
+    for command in (("show", run.run_id), ("hooks", "nobody's")):
+        assert "MARK" in (await cli(*command)).stdout
+    await cli("export", run.run_id)
+    await cli("schedules")
+    await cli("runs")
+    await check_goes_on(store, run, None)
+
+
+@pytest.mark.parametrize("before", [[], [OLD]], ids=["clear", "old_key"])
+async def test_rotation_rewrites_what_older_keys_or_none_wrote(store, cli, monkeypatch, before):
+    run = await fill(store, before)
+    assert [has(raw(store), f"-{kind}") for kind in KINDS] == [not before] * len(KINDS)
+    monkeypatch.setattr(bounds, "TABLE_PAGE_ROWS", 2)
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", ",".join([NEW, *before]))
+    assert (await cli.json("keys", "rotate"))["rewritten"] > 20
+    assert (await cli.json("keys", "rotate"))["rewritten"] == 0
+    data = raw(store)
+    assert not has(data, "MARK")
+    for old in keys.read(before):
+        assert old.prefix not in data and old.prefix.hex().encode() not in data
+    await check_goes_on(store, run, [NEW])
+
+
+async def test_rotation_beside_a_busy_worker_loses_nothing(store, database, cli, monkeypatch):
+    monkeypatch.setattr(bounds, "TABLE_PAGE_ROWS", 5)
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", f"{NEW},{OLD}")
+    async with tarry.Worker(
+        shop.wf, store, encryption_keys=[OLD, NEW], outboxes=[database]
+    ) as worker:
+        runs = [await tarry.start(collect, f"t{n}", 30) for n in range(10)]
+        async with transaction(database) as it:
+            await it.call(tarry.outbox(it.connection).start, tarry.workflow_ref("later"))
+        await shop.until_delivered(database)
+        secret = worker.store.warden.edition.cipher.secret
+
+        async def pay(token):
+            for amount in range(29):
+                await Paid(amount).resume(token, wait=20)
+
+        rotating = cli("keys", "rotate", "--outbox", database)
+        await asyncio.gather(rotating, *(pay(f"t{n}") for n in range(10)))
+        await tarry.start(bill, 1)
+    ((message,),) = await sql(database, "SELECT message FROM tarry.outbox")
+    assert message.startswith(keys.read([NEW])[0].prefix)
+    async with tarry.Worker(shop.wf, store, encryption_keys=[NEW]) as worker:
+        assert worker.store.warden.edition.cipher.secret == secret != b""
+        for n, run in enumerate(runs):
+            await Paid(29).resume(f"t{n}")
+            assert await result(run) == [*range(30)]
+        assert len(await shop.all_runs()) == 11
+
+
+async def test_store_of_format_1_takes_keys(blank_store, monkeypatch):
+    await make_format_1(blank_store)
+    async with tarry.Worker(shop.wf, blank_store, encryption_keys=[NEW]):
+        older = await shop.all_runs()
+        assert all([await tarry.get_run(info.run_id).events() for info in older]) and older
+        assert await result(await tarry.start(bill, 1, "MARK")) == "1 MARK"
+    assert not has(raw(blank_store), "MARK")
+
+
+@pytest.mark.parametrize("own", [[], [NEW]], ids=["no_key", "another_key"])
+async def test_process_that_lacks_the_key_writes_nothing_and_fails_no_run(store, own):
+    async with tarry.connect(store, encryption_keys=own) as early:
+        async with tarry.connect(store, encryption_keys=[OLD]):
+            run = await tarry.start(bill, 1)
+        for call in (tarry.start(bill, 2), run.terminate(), run.events(), Paid(1).post("t")):
+            with pytest.raises(
+                tarry.StoreError, match=r"this process lacks.*TARRY_ENCRYPTION_KEYS"
+            ):
+                await call
+        assert (await run.status(), early.store.commits) == ("pending", 0)
+    with pytest.raises(tarry.StoreError, match="this process lacks"):
+        await tarry.Worker(shop.wf, store, encryption_keys=own, stall_limit=0).__aenter__()
+    async with tarry.Worker(shop.wf, store, encryption_keys=[*own, OLD]):
+        assert await result(run) == "1 EUR"
+
+
+async def test_live_worker_with_no_key_gives_way_once_the_store_is_encrypted(store, caplog):
+    async with tarry.Worker(shop.wf, store, stall_limit=0, lease=1, grace=0) as keyless:
+        run = await tarry.start(collect, "t", 1)
+        await until_logged(run, "hook_created")
+        async with tarry.connect(store, encryption_keys=[NEW]):
+            await Paid(7).resume("t")
+            await until(lambda: "this process lacks" in caplog.text)
+        async with tarry.Worker(shop.wf, store, encryption_keys=[NEW]):
+            assert await result(run) == [7]
+        assert not (await keyless.health()).healthy
+        keyless.supervisor.let_go()
+
+
+async def test_reading_with_keys_does_not_encrypt_a_store(store, cli, monkeypatch):
+    async with tarry.Worker(shop.wf, store):
+        run = await tarry.start(bill, 1)
+        await result(run)
+        with monkeypatch.context() as patch:
+            patch.setenv("TARRY_ENCRYPTION_KEYS", NEW)
+            await cli("show", run.run_id)
+            await cli("prune", "--older-than", "0", "--dry-run")
+        assert await result(await tarry.start(bill, 2)) == "2 EUR"
+
+
+async def spoil(store, table, column, run, how):
+    """Of that run's rows."""
+    name, where = f"tarry.{table}", f"run_id = '{run.run_id}'"
+    ((own,),) = await query(store, f"SELECT {column} FROM {name} WHERE {where} LIMIT 1")
+    ((other,),) = await query(store, f"SELECT {column} FROM {name} WHERE NOT {where} LIMIT 1")
+    value = {
+        "altered": own[:-1] + bytes([own[-1] ^ 1]),
+        "moved": other,
+        "cut_short": own[:30],
+        "in_the_clear": b"\x90",
+    }[how]
+    literal = f"x'{value.hex()}'" if store.startswith("sqlite") else f"'\\x{value.hex()}'"
+    await query(store, f"UPDATE {name} SET {column} = {literal} WHERE {where}")
+
+
+@pytest.mark.parametrize("how", ["altered", "moved", "cut_short", "in_the_clear"])
+@pytest.mark.parametrize(
+    ("table", "column"), [("log", "events"), ("mail", "event"), ("pieces", "data")]
+)
+async def test_spoilt_value_is_refused_and_harms_no_other_run(wf, store, table, column, how):
+    @wf.workflow
+    async def flow(token: str, data: bytes) -> int:
+        return (await Paid.wait(token)).amount + len(data)
+
+    async with tarry.Worker(wf, store, encryption_keys=[OLD]):
+        runs = victim, neighbour = [await tarry.start(flow, t, marked.large(t)) for t in "ab"]
+        for run in runs:
+            await until_logged(run, "hook_created")
+    async with tarry.connect(store, encryption_keys=[OLD]):
+        await asyncio.gather(Paid(1).resume("a"), Paid(2).resume("b"))
+    await spoil(store, table, column, victim, how)
+    async with tarry.Worker(wf, store, encryption_keys=[OLD]):
+        assert await result(neighbour) == 2 + len(marked.large("b"))
+        await until_status(victim, "stalled")
+        assert isinstance((await victim.info()).error, tarry.SerializationError)
+
+
+async def test_repeat_is_compared_through_todays_class_across_pages(wf, store, monkeypatch):
+    @dataclass
+    class Today(tarry.BaseHook):
+        amount: int
+        currency: str = "EUR"
+
+    monkeypatch.setattr(bounds, "TABLE_PAGE_ROWS", 2)
+    async with tarry.Worker(shop.wf, store, encryption_keys=[OLD]):
+        run = await tarry.start(collect, "t", 9)
+        for amount in range(9):
+            await Paid(amount).resume("t", resume_id=f"{amount}", wait=20)
+        await result(run)
+        await Paid(1).post("later", resume_id="held")
+        await Today(8).resume("t", resume_id="8")
+        await Today(1).post("later", resume_id="held")
+        with pytest.raises(tarry.HookResumeConflictError):
+            await Today(7).resume("t", resume_id="8")
+
+
+async def test_sender_checks_a_payload_before_it_is_encrypted(store):
+    async with tarry.Worker(shop.wf, store, encryption_keys=[OLD]):
+        await until_logged(await tarry.start(collect, "t", 1), "hook_created")
+        with pytest.raises(tarry.TypeValidationError, match="amount"):
+            await Note("no amount").resume("t")
+
+
+async def test_digest_of_a_large_value_confirms_no_guess(wf, tmp_path):
+    @wf.workflow
+    async def flow(data: bytes) -> None: ...
+
+    digests = []
+    for name in ("one", "other"):
+        async with tarry.connect(store := f"sqlite:///{tmp_path / name}", encryption_keys=[OLD]):
+            await tarry.start(flow, marked.large("same"))
+        digests += await query(store, "SELECT digest FROM tarry.pieces")
+    assert len({*digests}) == 2
+
+
+in_child = tarry.Workflows()
+
+
+@in_child.step(process=True)
+async def start_from_a_child() -> tarry.Run:
+    return await tarry.start(bill, 1)
+
+
+async def test_keys_reach_a_blocking_client_and_a_steps_process(sqlite_store):
+    @in_child.workflow
+    async def flow() -> str:
+        return await (await start_from_a_child()).return_value()
+
+    async with tarry.Worker([in_child, shop.wf], sqlite_store, encryption_keys=[OLD]):
+        with tarry.connect_sync(sqlite_store, encryption_keys=[OLD]) as client:
+            assert await result(await asyncio.to_thread(client.call, tarry.start(flow))) == "1 EUR"
+
+
+async def test_key_as_people_paste_it(sqlite_store, monkeypatch):
+    made = (await Tarry(sqlite_store, monkeypatch)("keys", "new")).stdout
+    standard = base64.b64encode(base64.urlsafe_b64decode(made)).decode()
+    forms = [
+        made,
+        [made],
+        [standard],
+        f'"{made.strip()}"',
+        [made.strip().rstrip("=")],
+        [made, standard],
+    ]
+    assert len({tuple(key.id for key in keys.read(form)) for form in forms}) == 1
+    assert made.strip()[:20] not in repr(tarry.connect(encryption_keys=[made]).keys)
+    for wrong in (["hunter2"], [made[:-5]], [OLD, None], OLD.encode(), 7):
+        with pytest.raises(tarry.UsageError, match="encryption_keys") as refusal:
+            tarry.connect(sqlite_store, encryption_keys=wrong)
+        assert "hunter2" not in str(refusal.value)
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", " ")
+    with pytest.raises(tarry.UsageError, match="is set, but empty"):
+        tarry.connect(sqlite_store)
+
+
+def test_subkey_is_replaced_long_before_its_nonces_could_repeat(monkeypatch):
+    monkeypatch.setattr(keys, "_USES", 2)
+    (key,) = keys.read([new_key()])
+    stored = [key.encrypt(b"value", b"here") for _ in range(9)]
+    assert len({each[: keys._HEADER_END] for each in stored}) > 2
+    assert {key.decrypt(each, b"here") for each in stored} == {b"value"}
