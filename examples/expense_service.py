@@ -1,4 +1,6 @@
-"""An expense service on FastAPI: an emailed link, a confirmation page, reminders, a status page.
+"""An expense service on FastAPI and SQLAlchemy, with an emailed link, reminders and a status page.
+
+A claim and its run commit together, and a claim is paid once.
 
 To serve it:        uvicorn --app-dir examples expense_service:app
 For a quick tour:   python examples/expense_service.py    (needs httpx)
@@ -8,6 +10,7 @@ It has no login. In a real service, put the employee's routes behind yours.
 
 import asyncio
 import os
+import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
@@ -17,6 +20,9 @@ from urllib.parse import quote
 from fastapi import FastAPI, HTTPException
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
+from sqlalchemy import ForeignKey, NullPool
+from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 import tarry
 
@@ -24,24 +30,47 @@ DAY = 86400
 REMINDERS = 2
 
 wf = tarry.Workflows()
-outbox: list[str] = []  # stands in for a mail server
+emails: list[str] = []  # stands in for a mail server
+sessions = async_sessionmaker()
+
+
+class Table(DeclarativeBase):
+    pass
+
+
+class Claim(Table):
+    __tablename__ = "claims"
+
+    run_id: Mapped[str] = mapped_column(primary_key=True)
+    what: Mapped[str]
+    cents: Mapped[int]
+
+
+class Payout(Table):
+    __tablename__ = "payouts"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    run_id: Mapped[str] = mapped_column(ForeignKey(Claim.run_id))
 
 
 class Expense(BaseModel):
     what: str
-    amount: Decimal = Field(gt=0)
+    amount: Decimal = Field(gt=0, max_digits=9, decimal_places=2)
 
 
 @wf.step
 async def email_manager(subject: str, token: str) -> None:
     # Settings are read in steps, where a change cannot upset a replay.
     site = os.environ.get("SITE_URL", "http://localhost:8000")
-    outbox.append(f"{site}/confirm/{token}")
-    print(f"email: {subject}\n  {outbox[-1]}")
+    emails.append(f"{site}/confirm/{token}")
+    print(f"email: {subject}\n  {emails[-1]}")
 
 
 @wf.step
 async def pay(expense: Expense) -> None:
+    payout = Payout(run_id=tarry.get_step_metadata().run_id)
+    async with sessions.begin() as session:
+        await tarry.once(session, "payout", lambda: session.add(payout))
     print(f"paying {expense.amount}")
 
 
@@ -81,9 +110,18 @@ async def reimburse(expense: Expense) -> str:
     return outcome
 
 
+async def open_database(url: str) -> None:
+    engine = create_async_engine(url, poolclass=NullPool)
+    async with engine.begin() as connection:
+        await connection.run_sync(Table.metadata.create_all)
+    sessions.configure(bind=engine)
+
+
 @asynccontextmanager
 async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-    async with tarry.Worker(wf):
+    url = os.environ.get("DATABASE_URL", "sqlite+aiosqlite:///expenses.db")
+    await open_database(url)
+    async with tarry.Worker(wf, outboxes=[url]):
         yield
 
 
@@ -93,8 +131,10 @@ app.mount("/webhooks", tarry.web.webhooks())
 
 @app.post("/expenses", status_code=202)
 async def submit(expense: Expense) -> dict[str, str]:
-    run = await tarry.start(reimburse, expense)
-    return {"status_page": f"/expenses/{run.run_id}"}
+    async with sessions.begin() as session:
+        run_id = await tarry.outbox(session).start(reimburse, expense)
+        session.add(Claim(run_id=run_id, what=expense.what, cents=int(expense.amount * 100)))
+    return {"status_page": f"/expenses/{run_id}"}
 
 
 @app.get("/confirm/{token}", response_class=HTMLResponse)
@@ -114,25 +154,28 @@ async def confirmation_page(token: str) -> str:
 
 @app.get("/expenses/{run_id}", response_class=HTMLResponse)
 async def status_page(run_id: str) -> str:
-    try:
-        state = (await tarry.get_run(run_id).attributes()).get("state", "submitted")
-    except (tarry.RunNotFoundError, tarry.LimitError):
-        raise HTTPException(404, "There is no such expense.") from None
+    async with sessions() as session:
+        if await session.get(Claim, run_id) is None:
+            raise HTTPException(404, "There is no such expense.")
+    state = "submitted"
+    with suppress(tarry.RunNotFoundError):  # it is still in the outbox
+        state = (await tarry.get_run(run_id).attributes()).get("state", state)
     return f"<!doctype html><title>Expense</title><p>{escape(state)}</p>"
 
 
-async def tour() -> None:
+async def tour(url: str) -> None:
     import httpx
 
+    await open_database(url)
     browser = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
     # A throw-away store, and a clock that can skip days.
-    async with tarry.testing.Environment(wf) as env, browser:
+    async with tarry.testing.Environment(wf, outboxes=[url]) as env, browser:
         submitted = await browser.post("/expenses", json={"what": "a taxi", "amount": "23.50"})
         status = submitted.json()["status_page"]
         await env.advance("3 days")
         print("status:", (await browser.get(status)).text)
 
-        token = outbox[-1].rpartition("/")[2]
+        token = emails[-1].rpartition("/")[2]
         print("the link is opened:", (await browser.get(f"/confirm/{token}")).status_code)
         await browser.post(f"/webhooks/{token}", data={"decision": "yes"})
         await env.settle()
@@ -141,4 +184,5 @@ async def tour() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(tour())
+    with tempfile.TemporaryDirectory() as folder:
+        asyncio.run(tour(f"sqlite+aiosqlite:///{folder}/expenses.db"))

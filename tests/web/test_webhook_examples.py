@@ -1,4 +1,5 @@
 import asyncio
+import os
 import re
 import runpy
 import socket
@@ -42,7 +43,8 @@ def test_the_tour_of_the_expense_service(tmp_path):
 
 
 @pytest.fixture
-def service():
+def service(tmp_path, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", f"sqlite+aiosqlite:///{tmp_path}/expenses.db")
     return runpy.run_path(str(EXAMPLES / "expense_service.py"))
 
 
@@ -72,7 +74,7 @@ async def test_a_manager_declines_from_the_emailed_link(service, store, monkeypa
     monkeypatch.setenv("TARRY_STORE", store)
     async with hosted(service, monkeypatch) as http:
         status_page = await submit(http, "<script>lunch</script>")
-        (link,) = await until(lambda: service["outbox"])
+        (link,) = await until(lambda: service["emails"])
         page = (await http.get(link)).text
         assert "5 for &lt;script&gt;lunch" in page
         action = re.search(r'action="(.*?)"', page)[1]
@@ -87,12 +89,12 @@ async def test_a_manager_declines_from_the_emailed_link(service, store, monkeypa
 
 async def test_an_ignored_expense_gets_two_reminders_and_expires(service, monkeypatch):
     async with (
-        tarry.testing.Environment(service["wf"]) as env,
+        tarry.testing.Environment(service["wf"], outboxes=[os.environ["DATABASE_URL"]]) as env,
         hosted(service, monkeypatch) as http,
     ):
         status_page = await submit(http, "a taxi")
         await env.advance("30 days")
         assert "expired" in (await http.get(status_page)).text
-        first, *reminders = service["outbox"]
+        first, *reminders = service["emails"]
         assert reminders == [first, first]
         assert (await http.get(first)).status_code == 404
