@@ -32,7 +32,9 @@ class Bench(Store):
     def __init__(self):
         doorbell = FifoDoorbell(Path("never opened"))
         doorbell.poll_seconds = 60
-        super().__init__(SimpleNamespace(clock=Clock(), doorbell=doorbell, is_distant=False))
+        super().__init__(
+            SimpleNamespace(name="", clock=Clock(), doorbell=doorbell, is_distant=False)
+        )
         self.tokens = TokenActors(self)
         self.pending, self.flushed = {}, []
 

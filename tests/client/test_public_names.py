@@ -12,7 +12,7 @@ PUBLIC = """
     ArgumentError
     BaseHook Client ContextError Duration EntityConflictError Event FatalError Health Hook
     HookConflictError HookDisposedError HookEvent HookNotFoundError HookResumeConflictError
-    Limit LimitError NondeterminismError RemoteError ReplayDivergenceError ResumeMessage
+    Limit LimitError NondeterminismError Outbox RemoteError ReplayDivergenceError ResumeMessage
     RetriesExhaustedError RetryableError
     Run RunCancelledError RunInfo RunNotFoundError Schedule ScheduleInfo ScheduleNotFoundError
     SerializationError Step StepInfo StoreError
@@ -22,9 +22,9 @@ PUBLIC = """
     WorkflowStreamHandle WorkflowStreamWriter
     WorkflowWritable Workflows connect connect_sync continue_as_new deliver get_hook_by_token
     get_run get_schedule get_step_metadata get_workflow_metadata get_writable heartbeat in_workflow
-    is_replaying list_runs list_schedules logger now patched random
+    is_replaying list_runs list_schedules logger now once outbox patched random
     read_stream register_serializable remove_attributes schedule serializable set_attributes
-    set_webhook_url sleep start time_ns uuid4 webhook
+    set_webhook_url sleep start time_ns uuid4 webhook workflow_ref
 """
 
 

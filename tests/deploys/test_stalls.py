@@ -512,6 +512,7 @@ async def test_a_log_that_cannot_be_read_stalls_its_own_run_alone(deploy, store,
         assert "cannot be read" in (await cli("show", damaged.run_id)).stdout
         await query(store, f"DELETE FROM tarry.{table} {of_the_run}")
         await query(store, f"INSERT INTO tarry.{table} SELECT * FROM kept_{where} {of_the_run}")
+        await query(store, f"DROP TABLE kept_{where}")
         await damaged.retry()
         assert await result(damaged) == ["a"]
 

@@ -9,8 +9,8 @@ from ulid import ULID
 import tarry
 from tarry.model.commands import DisposeHook
 from tarry.store.rules.flush import Flush
-from tarry.store.rules.ownership import Release
 from tarry.store.rules.prune import Prune
+from tarry.store.rules.releasing import Release
 from tests.hooks.support import (
     Note,
     Tap,

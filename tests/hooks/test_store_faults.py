@@ -13,7 +13,8 @@ from tarry.store import reading
 from tarry.store.custody import Fence
 from tarry.store.rules.flush import Flush, Flushed
 from tarry.store.rules.leases import Reap
-from tarry.store.rules.ownership import Release, Take
+from tarry.store.rules.ownership import Take
+from tarry.store.rules.releasing import Release
 from tarry.store.rules.sending import Send
 from tests.hooks.support import (
     FAULTS,

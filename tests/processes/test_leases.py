@@ -10,10 +10,15 @@ import time
 import pytest
 
 import tarry
+from tarry.model.clock import SECOND
+from tarry.store import reading
 from tarry.store.postgres import sessions, uplink
 from tarry.store.postgres.clock import ServerClock
+from tarry.worker import crowding
+from tarry.worker.lease import SAFE_SHARE
 from tests.processes import app
-from tests.support.databases import be_impatient, is_sqlite, path_of, query
+from tests.store.support import renewal
+from tests.support.databases import be_impatient, path_of, query
 from tests.support.proxy import proxy  # noqa: F401
 from tests.support.waiting import result, until
 
@@ -127,9 +132,6 @@ def beside_busy_threads():
         while not (app.folder / "gate").exists():
             time.sleep(0.05)
         stop.set()
-        while sys.getswitchinterval() < 0.004:
-            time.sleep(0.05)
-        app.record("calm")
 
     stop = threading.Event()
     for target in [burn] * 32 + [watch]:
@@ -147,8 +149,16 @@ async def test_cpu_bound_threads(cluster):
     run = await outlasts(cluster.store, worker, burn, lease=4)
     app.open_gate()
     assert await result(run) == worker.pid
-    if is_sqlite(cluster.store):
-        await app.until_recorded("calm")
+
+
+def test_threads_switch_quickly_only_until_the_crowd_has_been_gone_for_a_while(monkeypatch):
+    usual, crowd = sys.getswitchinterval(), crowding.Crowding()
+    crowd.woke(1)
+    crowd.woke(0)
+    assert sys.getswitchinterval() < usual / 10
+    monkeypatch.setattr(crowding, "_CALM_SECONDS", -1)
+    crowd.woke(0)
+    assert sys.getswitchinterval() == pytest.approx(usual, rel=0.01)
 
 
 @pytest.mark.parametrize("is_foreseen", [True, False])
@@ -174,3 +184,16 @@ async def test_a_slow_upload(wf, postgres_store, proxy, monkeypatch, caplog, is_
     async with tarry.Worker(wf, proxy.url, lease=1.5), tarry.Worker([], postgres_store, lease=1.5):
         assert await result(await tarry.start(archive)) == 2**19
     assert (len(attempts), "lease_lost" in caplog.text) == (1, False)
+
+
+async def test_a_step_of_the_clock_ends_no_lease_that_its_worker_still_trusts(sqlite_store):
+    async def is_given_up():
+        return "silent" not in [row.id for row in await reading.workers(client.store)]
+
+    async with tarry.connect(sqlite_store) as client:
+        await client.store.call(renewal("silent", lease=2 * SECOND))
+        renewed_at = time.monotonic()
+        await query(sqlite_store, "UPDATE tarry.workers SET lease_until = 1")
+        async with tarry.Worker(tarry.Workflows(), sqlite_store):
+            await until(is_given_up)
+        assert time.monotonic() > renewed_at + 2 * SAFE_SHARE

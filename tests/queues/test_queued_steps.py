@@ -8,12 +8,16 @@ import pytest
 
 import tarry
 from tarry.model.clock import SECOND
+from tarry.store import reading
+from tarry.store.custody import Fence
+from tarry.store.rows import RunRow
 from tarry.store.rules.dispatch import TakeSteps
 from tarry.store.rules.leases import Reap
-from tarry.store.rules.ownership import Take
+from tarry.store.rules.ownership import Take, give
+from tarry.store.rules.releasing import Release
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
-from tests.store.support import renewal
+from tests.store.support import Apply, renewal
 from tests.support.composing import Note, cancellation, failure, on_clock
 from tests.support.deploys import release, until_unowned
 from tests.support.queues import until_nothing_is_left, until_waiting
@@ -313,3 +317,16 @@ async def test_a_paused_run_whose_worker_is_gone_logs_a_steps_start_before_its_e
         await run.unpause()
     async with tarry.Worker(wf, store):
         assert await result(run) == "a"
+
+
+async def test_a_run_that_is_paused_as_its_worker_lets_it_go_leaves_the_line(worker, flow, store):
+    async with worker():
+        run = await tarry.start(flow, "ab")
+        await until_waiting(store, 2)
+    async with tarry.connect(store) as client:
+        await client.store.call(renewal("slow"))
+        await client.store.call(Apply(lambda tx: give(tx, tx.get(RunRow, run.run_id), "slow")))
+        fence = Fence.of(await reading.run(client.store, run.run_id))
+        await run.pause()
+        await client.store.call(Release(fence, None))
+    await until_nothing_is_left(store)

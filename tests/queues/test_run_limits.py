@@ -203,7 +203,7 @@ async def test_a_key_is_used_again_only_after_the_endings_that_it_names(worker, 
         if ending != "none":
             await (first.cancel() if ending == "cancelled" else finish("t", ending[:4]))
             await until_status(first, ending)
-        requests = (tarry.client.runs.start_request(keyed, ("a", "t"), {}) for _ in workers)
+        requests = (tarry.client.runs.start_request(keyed, ("a", "t"), {}, 0) for _ in workers)
         (again,) = {
             *await asyncio.gather(
                 *(w.store.call(r) for w, r in zip(workers, requests, strict=True))

@@ -15,7 +15,8 @@ from tarry.store import reading
 from tarry.store.custody import Fence, Stale
 from tarry.store.rows import RunRow, ShapeRow
 from tarry.store.rules.leases import Reap
-from tarry.store.rules.ownership import Release, Retake
+from tarry.store.rules.ownership import Retake
+from tarry.store.rules.releasing import Release
 from tarry.store.waking.notices import Replied
 from tests.store.support import (
     HOUR,

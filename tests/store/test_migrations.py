@@ -253,7 +253,7 @@ POSTGRES_COLUMNS = """
            coalesce(k.ordinal_position, 0)
     FROM information_schema.columns AS c LEFT JOIN information_schema.key_column_usage AS k
         USING (table_schema, table_name, column_name)
-    WHERE table_schema = 'tarry' AND table_name <> 'format'
+    WHERE table_schema = 'tarry' AND table_name LIKE '%\\_v%'
     ORDER BY c.table_name, c.ordinal_position
 """
 

@@ -8,7 +8,7 @@ import pytest
 import tarry
 from tarry.store import reading
 from tarry.store.custody import Fence, Stale
-from tarry.store.rules.ownership import Release
+from tarry.store.rules.releasing import Release
 from tests.hooks.support import Note, Tap, is_flush, received, started
 from tests.store.support import flush, owned_run
 from tests.support import postgres

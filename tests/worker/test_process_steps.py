@@ -62,11 +62,12 @@ async def test_a_task_that_a_step_leaves_goes_on_and_harms_no_other(sqlite_store
         assert await result(await start("pid")) == pid
 
 
-async def test_sigterm_does_not_end_a_child_that_is_starting():
+async def test_sigterm_does_not_end_a_child_that_is_starting(sqlite_store):
     child = Child()
     try:
         os.kill(child._process.pid, signal.SIGTERM)
-        await child.load(app.pid, "unused.db")
+        async with tarry.connect(sqlite_store) as client:
+            await child.load(app.pid, client.store)
         assert child.suits(app.pid)
     finally:
         await child.end()

@@ -28,7 +28,8 @@ from tarry.store.custody import Stale, Taken
 from tarry.store.rows import RunRow
 from tarry.store.rules.flush import Flush, Flushed
 from tarry.store.rules.holding import Held
-from tarry.store.rules.ownership import Release, Retake
+from tarry.store.rules.ownership import Retake
+from tarry.store.rules.releasing import Release
 from tarry.store.store import pause_after
 from tarry.store.waking.notices import RunLeft
 

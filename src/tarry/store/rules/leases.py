@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from tarry.store.rows import CounterRow, RunRow, WorkerRow
-from tarry.store.rules import dispatch, names, ownership
+from tarry.store.rules import dispatch, names, releasing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
@@ -65,7 +65,7 @@ class Reap(Request[None]):
         dead_by = min(tx.now, worker.lease_until)
         for run in tx.find(RunRow, "owner", worker.id):
             run.set_extras(deaths=run.extras().deaths.one_more(dead_by))
-            ownership.disown(tx, run, tx.now)
+            releasing.let_go(tx, run, tx.now)
         dispatch.free_all(tx, worker.id, dead_by)
         tx.delete(WorkerRow, worker.id)
         tx.notify(WorkersChanged())

@@ -102,26 +102,6 @@ def give(tx: Tx, run: RunRow, worker: str, *, went_back: bool = False) -> Taken:
     return Taken(replace(run), page, log.if_short(tx, run), went_back)
 
 
-class Release(Request[Stale | None]):
-    """Leaves a run for any worker to take when it is next due."""
-
-    fence: Fence
-    wake_at: int | None
-    applied: int | None = None
-
-    def needs(self, rows: Loaded) -> None:
-        rows.want(RunRow, self.fence.run_id)
-
-    def apply(self, tx: Tx) -> Stale | None:
-        run = tx.get(RunRow, self.fence.run_id)
-        if run is None or not self.fence.holds_for(run):
-            return Stale(self.fence.is_ahead_of(run))
-        if self.applied is not None:
-            run.applied = self.applied
-        disown(tx, run, tx.now if run.mail_taken < run.mail_end else self.wake_at)
-        return None
-
-
 def disown(tx: Tx, run: RunRow, wake_at: int | None) -> None:
     run.owner, run.alert = None, 0
     run.epoch += 1
