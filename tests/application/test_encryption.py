@@ -11,6 +11,7 @@ from tarry.model import bounds
 from tarry.store.rows import TABLES
 from tarry.store.secrecy import keys
 from tarry.store.secrecy.keys import new_key
+from tarry.worker.steps import outcomes
 from tests.application import marked, shop
 from tests.application.drivers import sql, transaction
 from tests.application.marked import Note, has, raw
@@ -296,3 +297,50 @@ def test_subkey_is_replaced_long_before_its_nonces_could_repeat(monkeypatch):
     stored = [key.encrypt(b"value", b"here") for _ in range(9)]
     assert len({each[: keys._HEADER_END] for each in stored}) > 2
     assert {key.decrypt(each, b"here") for each in stored} == {b"value"}
+
+
+async def test_run_whose_own_row_is_spoilt_stalls_alone_and_can_be_removed(store, cli, monkeypatch):
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", OLD)
+    async with tarry.Worker(shop.wf, store):
+        await until_logged(victim := await tarry.start(collect, "t", 1), "hook_created")
+    async with tarry.connect(store):
+        await victim.cancel(reason="why")
+        neighbour = await tarry.start(bill, 1)
+    await query(store, f"UPDATE tarry.runs SET packed_extras = secret WHERE id = '{victim.run_id}'")
+    async with tarry.Worker(shop.wf, store):
+        assert await result(neighbour) == "1 EUR"
+        await until_status(victim, "stalled")
+        assert "has been altered" in str((await victim.info()).error)
+    assert len(await cli.json("runs")) == 2
+    for command in ("terminate", "delete"):
+        await cli(command, victim.run_id)
+
+
+async def test_outbox_left_out_of_a_rotation_is_told_of_and_fails_no_run(
+    wf, store, other_sqlite, cli, monkeypatch, caplog
+):
+    monkeypatch.setattr(outcomes, "_KEY_SECONDS", 0.05)
+    has_committed = asyncio.Event()
+
+    @wf.step(max_retries=1)
+    async def charge() -> int:
+        async with transaction(other_sqlite) as it:
+            charged = await it.call(tarry.once, it.connection, "charge", lambda: 7)
+        if not has_committed.is_set():
+            has_committed.set()
+            await asyncio.Event().wait()
+        return charged
+
+    @wf.workflow
+    async def flow() -> int:
+        return await charge()
+
+    async with tarry.Worker(wf, store, encryption_keys=[OLD], outboxes=[other_sqlite], grace=0):
+        run = await tarry.start(flow)
+        await has_committed.wait()
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", f"{NEW},{OLD}")
+    assert "not rewritten: 1" in (await cli("keys", "rotate")).stderr
+    async with tarry.Worker(wf, store, encryption_keys=[NEW]):
+        await until(lambda: caplog.text.count("key_missing") > 3)
+        assert (await cli.json("keys", "rotate", "--outbox", other_sqlite))["outboxes_left"] == 0
+        assert await result(run) == 7

@@ -135,3 +135,18 @@ def test_wrong_handler_is_refused_where_it_is_given(wf, alerts):
     ]:
         with pytest.raises(tarry.UsageError, match=cause):
             tarry.Workflows(on_failure=handler)
+
+
+async def test_worker_warns_of_a_handler_that_none_has_had(store, alerts, caplog):
+    def handled_by(name):
+        wf = tarry.Workflows(on_failure=tarry.workflow_ref(name))
+
+        @wf.workflow
+        async def flow() -> None: ...
+
+        return wf
+
+    async with tarry.Worker(alerts, store), tarry.Worker(handled_by("alert"), store):
+        assert "on_failure_unknown" not in caplog.text
+    async with tarry.Worker(handled_by("alrt"), store):
+        assert "on_failure_unknown workflow='alrt'" in caplog.text

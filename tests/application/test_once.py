@@ -11,6 +11,7 @@ import pytest
 import tarry
 from tarry.store.secrecy.keys import new_key
 from tests.application.drivers import DRIVERS, sql, transaction
+from tests.application.shop import bill
 from tests.support.composing import failure
 from tests.support.waiting import result, until
 
@@ -181,3 +182,32 @@ async def test_records_go_with_their_runs(wf, store, database, cli):
     async with tarry.Worker(wf, store, outboxes=[database], prune_after=0):
         await waits.terminate()
         await until(are_only)
+
+
+async def test_function_that_rolls_back_and_goes_on_is_refused(run_step, other_sqlite):
+    async def step() -> None:
+        async with transaction(other_sqlite) as it:
+
+            def roll_back_and_write():
+                it.connection.rollback()
+                it.connection.execute("INSERT INTO charges VALUES (0)")
+
+            it.connection.text_factory = bytes
+            await charge(it, then=roll_back_and_write)
+
+    with pytest.raises(tarry.WorkflowRunFailedError, match="use a savepoint"):
+        await run_step(other_sqlite, step)
+    assert await sql(other_sqlite, "SELECT * FROM charges") == []
+
+
+async def test_pipeline_that_gives_no_counts_changes_nothing(run_step, other_postgres):
+    async def step() -> int:
+        async with transaction(other_postgres, "psycopg_async") as it, it.connection.pipeline():
+            with pytest.raises(tarry.StoreError, match="has no key"):
+                await tarry.outbox(it.connection, encryption_keys=[]).start(bill, 1)
+            receipt = await charge(it)
+        if tarry.get_step_metadata().attempt == 1:
+            raise OSError("after the commit")
+        return receipt.attempt
+
+    assert await run_step(other_postgres, step) == 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import asyncpg
 import pytest
+from sqlalchemy import orm
 
 import tarry
 from tarry.model import bounds
@@ -17,7 +18,8 @@ from tests.application import shop
 from tests.application.drivers import DRIVERS, sql, transaction
 from tests.application.shop import Paid, all_runs, bill, collect, until_delivered
 from tests.support import postgres
-from tests.support.databases import is_sqlite, refuse_rows
+from tests.support.commands import Tarry
+from tests.support.databases import is_sqlite, path_of, refuse_rows
 from tests.support.waiting import result, until, until_logged
 
 
@@ -348,25 +350,23 @@ async def test_encrypted_stores_outbox_takes_nothing_in_the_clear(
     serving, store, database, cli, caplog
 ):
     old, new = new_key(), new_key()
-    async with serving(encryption_keys=[old]):
+    async with serving(encryption_keys=[old, new]):
         pass
-    with pytest.raises(tarry.StoreError, match="has no key"):
-        await write(database, ("start", bill, 1))
-    await write(database, ("start", bill, 1, "MARKER"), encryption_keys=[new, old])
+    for others in ([], [new_key()]):
+        with pytest.raises(tarry.StoreError, match="has no key"):
+            await write(database, ("start", bill, 1), encryption_keys=others)
+    await write(database, ("start", bill, 1, "MARKER"), encryption_keys=[new_key(), new, old])
     await write(database, ("start", bill, 2), ("start", bill, 3), encryption_keys=[old])
     first, second, _ = await sql(database, "SELECT id, message FROM tarry.outbox ORDER BY id")
     assert b"MARKER" not in first[1]
     moved = f"(SELECT message FROM tarry.outbox WHERE id = {first[0]})"
     await sql(database, f"UPDATE tarry.outbox SET message = {moved} WHERE id = {second[0]}")
     async with serving(encryption_keys=[old]):
-        await until(lambda: "this process lacks" in caplog.text)
-        assert await all_runs() == []
+        assert ["process lacks" in each for each in await refusals(database)] == [True, True]
+        assert await results() == ["3 EUR"]
     async with serving(encryption_keys=[old, new]):
         (reason,) = await refusals(database)
-        assert ("moved from another row" in reason, await results()) == (
-            True,
-            ["1 MARKER", "3 EUR"],
-        )
+        assert ("moved from another" in reason, await results()) == (True, ["3 EUR", "1 MARKER"])
 
 
 async def test_environment_delivers_as_it_settles(database):
@@ -376,3 +376,54 @@ async def test_environment_delivers_as_it_settles(database):
         assert await tarry.get_run(run_id).status() == "pending"
         await env.advance("1 day")
         assert await tarry.get_run(run_id).status() == "completed"
+    async with Environment(shop.wf, outboxes=[database]) as env:  # as the next test would
+        await write(database, ("start", bill, 2))
+        await env.settle()
+        assert await results() == ["2 EUR"]
+
+
+async def test_one_database_under_two_urls_is_one_outbox(other_postgres, monkeypatch):
+    postgres.execute(
+        other_postgres,
+        f"ALTER DATABASE {other_postgres.rpartition('/')[2]} SET datestyle = 'SQL, DMY'",
+    )
+    respelt = other_postgres.replace("127.0.0.1", "localhost")
+    async with tarry.Worker(shop.wf, other_postgres, outboxes=[respelt]) as worker:
+        await sql(other_postgres, "INSERT INTO tarry.outbox (workflow) VALUES ('bil')")
+        (reason,) = await refusals(other_postgres)
+        assert (len(worker.outboxes()), "mean bill" in reason) == (1, True)
+    cli = Tarry(other_postgres, monkeypatch)
+    assert len(await cli.json("outbox", "refused", "--outbox", respelt)) == 1
+
+
+async def test_commands_list_any_row_and_leave_another_stores_alone(
+    sqlite_store, other_sqlite, tmp_path, monkeypatch
+):
+    async with tarry.Worker(shop.wf, sqlite_store, outboxes=[other_sqlite]):
+        await sql(other_sqlite, "INSERT INTO tarry.outbox (workflow, token) VALUES (x'ff', 7)")
+        assert len(await refusals(other_sqlite)) == 1
+    async with tarry.Worker(shop.wf, another := str(tmp_path / "another.db")):
+        pass
+    drop = "outbox", "drop", "--all", "--outbox", other_sqlite
+    assert "serves another" in await Tarry(another, monkeypatch).refusal(*drop)
+    listed = await Tarry(sqlite_store, monkeypatch)("outbox", "refused", "--outbox", other_sqlite)
+    assert len(listed.stdout.splitlines()) == 2
+
+
+async def test_database_that_is_made_anew_gets_its_outbox_again(serving, database):
+    async def has_tables():
+        with suppress(tarry.StoreError):
+            return await write(database, ("start", bill, 1))
+
+    async with serving():
+        if is_sqlite(database):
+            path_of(database).unlink()
+        else:
+            await sql(database, "DROP SCHEMA tarry CASCADE")
+        await until(has_tables)
+        assert await until(results) == ["1 EUR"]
+
+
+def test_session_of_several_databases_is_told_what_to_pass():
+    with pytest.raises(tarry.UsageError, match=r"session\.connection"):
+        tarry.outbox(orm.Session())

@@ -152,6 +152,8 @@ async def test_idle_connection_is_kept_alive(open_store, store, query, idle):
 @pytest.mark.parametrize(
     ("query", "named"),
     [
+        ("connect_timeout=3s", "connect_timeout"),
+        ("keepalives=True", "keepalives"),
         ("sslmode=", "sslmode"),
         ("sslMode=require", "sslMode"),
         ("sslrootcert=system&sslmode=require", "sslrootcert"),
@@ -172,6 +174,11 @@ async def test_idle_connection_is_kept_alive(open_store, store, query, idle):
 def test_option_that_cannot_be_obeyed_is_refused_by_name(query, named):
     with pytest.raises(tarry.StoreError, match=named):
         postgres_url.parse(f"postgresql://u@db/shop?{query}")
+
+
+def test_old_variable_demands_encryption_too(monkeypatch):
+    monkeypatch.setenv("PGREQUIRESSL", "1")
+    assert postgres_url.parse("postgresql://db/shop").options["sslmode"] == "require"
 
 
 def test_name_is_that_of_the_database_reached():
@@ -204,7 +211,7 @@ def secured(postgres_database):
 
 DEMANDS = [
     ("?sslrootcert=system", {}),
-    ("?sslrootcert=system&sslmode=verify-full&ssl_min_protocol_version=TLSv1.3", {}),
+    ("?sslrootcert=system&sslmode=verify-full&ssl_min_protocol_version=tlsv1.3", {}),
     ("?sslmode=require&channel_binding=require", {}),
     ("", {"PGCHANNELBINDING": "require"}),
     ("", {"PGSSLROOTCERT": "system"}),
@@ -249,7 +256,6 @@ async def test_channel_binding_takes_the_signer_that_the_url_names(open_store, s
         "postgresql://user:4711?a=ter2@db/shop",
         "postgresql://user:hunter2@db:port/shop",
         "postgresql://user:hunter2@[::1/shop",
-        "postgresql://user:hunter2@db/shop?connect_timeout=soon",
         "postgresql:/user:hunter2@db/shop",
     ],
 )

@@ -129,3 +129,11 @@ def test_form_leaves_out_files_and_has_no_limit_of_its_own():
 def test_what_is_no_form_is_refused(body, content_type, cause):
     with pytest.raises(ValueError, match=cause):
         form(body, content_type)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"to=Zo%EB&charset=windows-1252", b"_charset_=latin1&to=Zo%EB", b"to=Zo%C3%AB&charset=hex"],
+)
+def test_form_may_name_its_charset_in_a_field(body):
+    assert form(body, URL_ENCODED)["to"] == "Zoë"

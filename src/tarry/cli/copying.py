@@ -79,3 +79,4 @@ async def _copy(source_location: str, target_location: str, as_json: bool) -> No
             f"Copied and checked {output.counted(runs, 'run')}, in {output.counted(rows, 'row')}."
         )
     output.line("{} has moved to {}.".format(*ends))
+    output.note("The source still holds its data. Remove it once the target has served you well.")

@@ -4,7 +4,8 @@ import click
 
 from tarry.cli import output
 from tarry.cli.parameters import all_outboxes, json_option, on_store, outbox_option
-from tarry.store import rotating
+from tarry.store import reading, rotating
+from tarry.store.rows import OutboxRow
 from tarry.store.secrecy.keys import new_key
 from tarry.store.store import Store
 
@@ -31,8 +32,16 @@ async def rotate(store: Store, outboxes: tuple[str, ...], as_json: bool) -> None
         with output.tally() as show:
             async for count in rotating.rotate(store, opened):
                 show(f"Rewritten {output.counted(count, 'row')}")
+        charter = store.warden.edition.charter
+        known = {row[0] async for page in reading.pages(store, OutboxRow) for row in page}
+        left = len(known - {await each.id_for(charter) for each in opened})
     key_id = store.warden.keys[0].id
     if as_json:
-        output.as_json({"rewritten": count, "key_id": key_id})
+        output.as_json({"rewritten": count, "key_id": key_id, "outboxes_left": left})
     else:
         output.line(f"Rewrote {output.counted(count, 'row')}. The store needs only key {key_id}.")
+    if left:
+        output.note(
+            f"Outboxes of this store that were not rewritten: {left}. If they are still in use, "
+            "run this with --outbox for each before you drop the older keys."
+        )

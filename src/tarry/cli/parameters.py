@@ -19,7 +19,7 @@ from tarry.model import durations, limits
 from tarry.model.clock import Clock, to_micros
 from tarry.operating import runs
 from tarry.store.locations import other_outboxes
-from tarry.store.outbox.database import Outbox
+from tarry.store.outbox.database import Outbox, ServesAnotherError
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
@@ -173,12 +173,18 @@ def on_store(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int
 
 @asynccontextmanager
 async def all_outboxes(store: Store, locations: Iterable[str]) -> AsyncIterator[list[Outbox]]:
-    """Those that have been set up, with the one in the store's own database."""
+    """With the one in the store's own database. Each comes once, however its URL is spelt."""
+    found: dict[object, Outbox] = {}
+    charter = store.warden.edition.charter
+    if (own := store.backend.outbox) is not None:
+        with suppress(ServesAnotherError):
+            found[await own.id_for(charter) or own] = own
     async with other_outboxes(store.backend, locations) as others:
         for outbox in others:
             if not await outbox.exists():
                 raise UsageError(f"There is no outbox in {outbox.name}.")
-        yield [*filter(None, [store.backend.outbox]), *others]
+            found.setdefault(await outbox.id_for(charter) or outbox, outbox)
+        yield [*found.values()]
 
 
 async def find_all(store: Store, prefixes: tuple[str, ...]) -> list[RunRow]:

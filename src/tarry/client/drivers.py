@@ -19,7 +19,7 @@ _PARAMETER = re.compile(r":([a-z_]+)")
 
 
 class Statement(NamedTuple):
-    """Its answer is the rows of a SELECT, or else the count of those that it changed."""
+    """Its answer is the rows of a SELECT, or else how many it changed, or -1 if unknown."""
 
     text: str
     parameters: Parameters
@@ -177,7 +177,13 @@ def _sqlalchemy(given: Any) -> Driver | None:
         is_open = getattr(pooled.driver_connection, "in_transaction", False)
         return not is_open and connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
 
-    dialect = _dialect((target.get_bind() if is_session else target).dialect.name)
+    try:
+        dialect = _dialect((target.get_bind() if is_session else target).dialect.name)
+    except sqlalchemy.exc.UnboundExecutionError:
+        raise UsageError(
+            "This session has no one database. Pass its connection to the one with the outbox: "
+            "session.connection(bind_arguments={'mapper': YourModel})."
+        ) from None
     return Driver(dialect, is_async, execute, lambda: on_its_connection(commits_at_once))
 
 

@@ -1,6 +1,7 @@
 """The text fields of a form that was posted over HTTP."""
 
 import math
+from contextlib import suppress
 from urllib.parse import parse_qsl
 
 from python_multipart.multipart import Field, FormParser, parse_options_header
@@ -15,6 +16,8 @@ def read(body: bytes, content_type: str | None) -> dict[str, str]:
     charset = _charset(content_type, "utf-8")
     try:
         if kind.lower() == _URL_ENCODED or not body:
+            if b"charset" not in parameters:
+                charset = _named_in(body) or charset
             text = body.decode(charset)
             return dict(parse_qsl(text, keep_blank_values=True, encoding=charset, errors="strict"))
         if kind.lower() == b"multipart/form-data":
@@ -22,6 +25,15 @@ def read(body: bytes, content_type: str | None) -> dict[str, str]:
     except (UnicodeError, LookupError):
         raise ValueError(f"The form is not text in its charset, {charset!r:.40}.") from None
     raise ValueError(f"The body is {kind.decode('latin-1')!r:.80}, and not a form.")
+
+
+def _named_in(body: bytes) -> str | None:
+    """A browser names its charset in the field `_charset_`, and PayPal in `charset`."""
+    fields = dict(parse_qsl(body.decode("latin-1"), encoding="latin-1"))
+    name = fields.get("_charset_") or fields.get("charset", "")
+    with suppress(LookupError, ValueError):  # or else the field means something else
+        return name if b"%=&".decode(name) == "%=&" else None
+    return None
 
 
 def _read_parts(body: bytes, boundary: bytes | None, charset: str) -> dict[str, str]:

@@ -15,6 +15,8 @@ from tarry.runtime.current import StepScope, body_or_none, step_scope
 from tarry.store.outbox import entries
 
 _THE_RECORD = "run_id = :run_id AND step_id = :step_id AND name = :name"
+_OWN_RECORD = f"{_THE_RECORD} AND writer = :writer"
+_READ = f"SELECT writer = :writer, result FROM tarry.once WHERE {_THE_RECORD}"
 _CLAIM = (
     "INSERT INTO tarry.once (run_id, step_id, name, writer) "
     "VALUES (:run_id, :step_id, :name, :writer) ON CONFLICT DO NOTHING"
@@ -41,7 +43,7 @@ def once(connection: Any, name: str, function: Callable[[], Any], type: Any = No
 def _once(
     driver: Driver, scope: StepScope, name: str, function: Callable[[], Any], codec: Codec
 ) -> Script[Any]:
-    what = f"the result of once({name!r})"
+    what = f"the result of once({name!r}), whose annotation is its type=,"
     if (yield driver.commits_at_once):
         raise UsageError("tarry.once() needs an open transaction, and this connection autocommits.")
     if not scope.run_id:  # a step that is called plainly has no attempts
@@ -67,29 +69,33 @@ def _recorded(
     codec: Codec,
     what: str,
 ) -> Script[bytes]:
-    keys, own = clients.keys_at_hand(), os.urandom(8).hex()
+    keys = clients.keys_at_hand()
     record = {"run_id": scope.run_id, "step_id": scope.step_id, "name": name}
-    yield Statement(_CLAIM, record | {"writer": own})  # here an overlapping attempt waits
-    ((writer, stored),) = yield Statement(
-        f"SELECT writer, result FROM tarry.once WHERE {_THE_RECORD}", record
-    )
-    if writer != own and stored is None:
+    record["writer"] = os.urandom(8).hex()
+    yield Statement(_CLAIM, record)  # here an overlapping attempt waits
+    ((is_own, stored),) = yield Statement(_READ, record)
+    if not is_own and stored is None:
         raise FatalError(
             f"The function of once({name!r}) committed in an earlier attempt, and gave no result. "
             "It may have done only part of its work. Commit after once() has returned."
         )
-    if writer != own:
+    if not is_own:
         return entries.decrypted(keys, bytes(stored), scope.step_id, name)
     try:
         result = codec.encode((yield from _call(driver, function)), what)
     except Exception:
         with suppress(Exception):  # the caller may commit all the same, if it still can
-            yield Statement(f"DELETE FROM tarry.once WHERE {_THE_RECORD}", record)
+            yield Statement(f"DELETE FROM tarry.once WHERE {_OWN_RECORD}", record)
         raise
-    yield Statement(
-        f"UPDATE tarry.once SET result = :result WHERE {_THE_RECORD}",
+    changed = yield Statement(
+        f"UPDATE tarry.once SET result = :result WHERE {_OWN_RECORD}",
         record | {"result": entries.encrypted(keys, result, scope.step_id, name)},
     )
+    if changed != 1 and not any(is_own for is_own, _ in (yield Statement(_READ, record))):
+        raise UsageError(
+            f"The function of once({name!r}) rolled the transaction back, and the record with it. "
+            "Commit nothing now. To recover from an error there, use a savepoint."
+        )
     return result
 
 

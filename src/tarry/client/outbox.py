@@ -18,14 +18,15 @@ from tarry.runtime.definitions import BoundWorkflow, Workflow
 from tarry.store.outbox import entries
 from tarry.store.outbox.entries import KeyOfRun, Message, PayloadToPost, RunToStart
 from tarry.store.secrecy import keys
-from tarry.store.secrecy.keys import VARIABLE, Given
+from tarry.store.secrecy.keys import NO_KEYS, VARIABLE, Given, Keys
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_LACKS_THE_KEY = "SELECT 1 FROM tarry.outbox_store WHERE key_ids <> '' AND key_ids NOT LIKE :key"
 _INSERT = (
-    "INSERT INTO tarry.outbox (uid, message) SELECT CAST(:uid AS TEXT), CAST(:message AS BYTEA)"
+    "INSERT INTO tarry.outbox (uid, message) SELECT CAST(:uid AS TEXT), CAST(:message AS BYTEA) "
+    f"WHERE NOT EXISTS ({_LACKS_THE_KEY})"
 )
-_UNLESS_ENCRYPTED = " WHERE NOT EXISTS (SELECT 1 FROM tarry.outbox_store WHERE is_encrypted = 1)"
 
 
 class Outbox:
@@ -76,14 +77,17 @@ class Outbox:
         return self._driver.run(self._write(message, None))
 
     def _write(self, message: Message, result: T) -> Script[T]:
-        uid = ids.new_id(_now())
-        row = {"uid": uid, "message": entries.encrypted(self._keys, message.to_bytes(), uid)}
-        if not (yield Statement(_INSERT if self._keys else _INSERT + _UNLESS_ENCRYPTED, row)):
-            raise StoreError(
-                "This outbox serves an encrypted store, and this process has no key. "
-                f"Give it one in {VARIABLE} or encryption_keys=."
-            )
-        return result
+        uid, plain = ids.new_id(_now()), message.to_bytes()
+        for one in [Keys([key]) for key in self._keys] or [NO_KEYS]:  # the first that workers have
+            which = {"key": f"%{one[0].id}%" if one else ""}
+            row = {"uid": uid, "message": entries.encrypted(one, plain, uid)}
+            count = yield Statement(_INSERT, row | which)
+            if count > 0 or (count < 0 and not (yield Statement(_LACKS_THE_KEY, which))):
+                return result
+        raise StoreError(
+            "This outbox serves an encrypted store, and this process has no key of that store's. "
+            f"Give it one in {VARIABLE} or encryption_keys=."
+        )
 
 
 def outbox(connection: Any, *, encryption_keys: Given = None) -> Outbox:

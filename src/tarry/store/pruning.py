@@ -64,7 +64,7 @@ async def prune(
 async def forget_records(store: Store, outboxes: list[Outbox]) -> None:
     """Those of `tarry.once` whose runs are gone. A failed run that is there may yet be retried."""
     for outbox in outboxes:
-        if await outbox.serves((await store.read_charter()).charter):
+        if await outbox.id_for((await store.read_charter()).charter) is not None:
             async for run_ids in outbox.runs_with_records():
                 if absent := await store.read("runs_absent", runs=as_list(run_ids)):
                     await outbox.forget([run_id for (run_id,) in absent])

@@ -72,6 +72,8 @@ async def digests_stored(store: Store, run_id: str, digests: list[str]) -> set[s
 
 async def log_page(store: Store, run: RunRow, first: int) -> list[AnyEvent]:
     """Some of the events from `first` on, of the log as it stood when `run` was read."""
+    if run.is_spoilt:
+        raise SerializationError(f"The row of run {run.id} has been altered, and is refused.")
     rows = await store.rows(
         LogRow,
         "log_page",

@@ -33,6 +33,7 @@ class Row(Struct, gc=False):
     holds_events: ClassVar[bool] = False  # in its last column
     large_column: ClassVar[int] = -1  # the one that may be
     private: ClassVar[tuple[str, ...]] = ()  # the columns that a key encrypts
+    if_spoilt: ClassVar[bytes | None] = None  # what then stands for such a value
     is_partial: ClassVar[bool] = False  # it has only some of its table's columns
 
     @staticmethod
@@ -286,6 +287,7 @@ class Extras(Struct, omit_defaults=True):
     cancel: CancelRequested | None = None
     detached: bool = False
     handles_failure: bool = False
+    is_spoilt: bool = False  # these stand for extras that were altered, so it cannot go on
     first_log: int = 0  # those before it have been pruned
     has_children: bool = False
     watched: bool = False
@@ -329,7 +331,7 @@ _read_reasons, _NO_REASONS = msgpack.Decoder(_Reasons).decode, _Reasons()
 
 class RunRow(Row, _HasExtras):
     table, lock_rank = "runs", 5
-    private = ("packed_extras",)
+    private, if_spoilt = ("packed_extras",), msgpack.encode(Extras(is_spoilt=True))
 
     id: str
     workflow: str
@@ -372,6 +374,10 @@ class RunRow(Row, _HasExtras):
     @property
     def has_begun(self) -> bool:
         return self.length > 1 or self.log > 0
+
+    @property
+    def is_spoilt(self) -> bool:
+        return self.packed_extras is not None and self.extras().is_spoilt
 
     @property
     def is_held(self) -> bool:

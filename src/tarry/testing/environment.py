@@ -8,6 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from msgspec.structs import replace
+
 from tarry.actors.run.cycle import Phase
 from tarry.client.connection import Client
 from tarry.client.worker import Worker
@@ -47,6 +49,8 @@ class _StandIn(Client):
 
     async def __aenter__(self) -> Self:
         await super().__aenter__()
+        # All are one store to an outbox, so one database can serve a whole suite.
+        await self.store.amend(lambda charter: replace(charter, id="a test environment"))
         Client.stand_in = self
         return self
 

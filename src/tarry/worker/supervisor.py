@@ -16,8 +16,10 @@ from tarry.errors import StoreError
 from tarry.model.clock import SECOND
 from tarry.model.holds import Build
 from tarry.runtime.definitions import Workflows
+from tarry.store import reading
 from tarry.store.backend import PATIENCE_SECONDS
 from tarry.store.outbox.database import LockedError, Outbox, ServesAnotherError
+from tarry.store.rows import WorkflowRow
 from tarry.store.rules.leases import Reap
 from tarry.store.waking.notices import RunAlert
 from tarry.worker.catalog import Catalog
@@ -150,16 +152,27 @@ class Supervisor:
         for queue, steps in self._catalog.queues().items():
             if not steps:
                 logs.warn("queue_has_no_steps", queue=queue)
+        await self._check_handlers()
         logs.get_logger().info("worker_started", worker_id=store.id, store=store.backend.name)
+
+    async def _check_handlers(self) -> None:
+        handlers = {each.on_failure.name for each in self.workflows.values() if each.on_failure}
+        if unknown := handlers - self.workflows.keys():
+            async for page in reading.pages(self._store, WorkflowRow):
+                unknown -= {name for name, _ in page}
+        for name in sorted(unknown):
+            logs.warn("on_failure_unknown", workflow=name, cause="no worker has ever had it")
 
     @property
     def outboxes(self) -> list[Outbox]:
         return [courier.outbox for courier in self._couriers]
 
     async def _start_couriers(self) -> None:
+        joined: dict[str, Courier] = {}
         for courier in [*self._couriers]:
             try:
-                await courier.join()
+                if joined.setdefault(await courier.join(), courier) is not courier:
+                    self._couriers.remove(courier)  # one database, under two URLs
             except LockedError:
                 pass  # it joins once the application's transaction is over
             except ServesAnotherError as error:

@@ -1,23 +1,26 @@
 """An outbox as workers and commands reach it. Each statement is a transaction of its own."""
 
 from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import suppress
 from itertools import starmap
 from typing import Any
 
-from tarry.errors import StoreError
+from tarry.errors import SerializationError, StoreError
 from tarry.model import bounds
 from tarry.model.charter import Charter
 from tarry.store.failures import UnavailableError
 from tarry.store.outbox import entries, tables
 from tarry.store.outbox.entries import Entry
 from tarry.store.rows import Values
-from tarry.store.secrecy.keys import Keys
+from tarry.store.secrecy.keys import Keys, MissingKeyError
 from tarry.store.sql import Dialect, as_list, numbered
 
-_COLUMNS = """
-    id, uid, CAST(created_at AS TEXT), workflow, CAST(arguments AS TEXT), key, token,
-    CAST(payload AS TEXT), resume_id, CAST(message AS BYTEA), refusal
-"""
+_NOT_TEXT = {"id": "BIGINT", "message": "BYTEA"}
+# SQLite lets any column hold any type.
+_COLUMNS = ", ".join(
+    f"CAST({column} AS {_NOT_TEXT.get(column, 'TEXT')}) AS {column}_read"
+    for column in Entry._fields
+)
 _SIZE = " + ".join(
     f"coalesce(octet_length({column}), 0)"
     for column in ("message", "CAST(arguments AS TEXT)", "CAST(payload AS TEXT)")
@@ -68,35 +71,47 @@ class Outbox:
     async def exists(self) -> bool:
         return bool(await self._run(tables.EXIST[self.dialect]))
 
-    async def join(self, charter: Charter, new_id: str) -> str:
+    async def join(self, charter: Charter, keys: Keys, new_id: str) -> str:
         """Makes it that store's, and gives its own id. It writes only what is missing."""
         if not await self.exists():
             await self._create()
-        is_encrypted = int(bool(charter.secrets))
+        key_ids = " ".join(key.id for key in keys)  # that a writer may use
         while not (found := await self._served()):
             await self._run(
-                "INSERT INTO tarry.outbox_store VALUES (1, :id, :store, 0) ON CONFLICT DO NOTHING",
+                "INSERT INTO tarry.outbox_store VALUES (1, :id, :store, '') ON CONFLICT DO NOTHING",
                 id=new_id,
                 store=charter.id,
             )
-        own_id, store_id, was_encrypted = found
-        if store_id != charter.id:
+        own_id, _, earlier_ids = found
+        self._check_serves(charter, found)
+        if earlier_ids != key_ids:
+            await self._run("UPDATE tarry.outbox_store SET key_ids = :key_ids", key_ids=key_ids)
+        unreadable = f"refusal LIKE '{MissingKeyError.__name__}:%'"
+        readable = [
+            each.name async for each in self.entries(unreadable) if keys.key_of(each.message or b"")
+        ]
+        if readable:
+            await self.retry(readable)
+        return str(own_id)
+
+    async def _served(self) -> Values | None:
+        rows = await self._run("SELECT outbox_id, store_id, key_ids FROM tarry.outbox_store")
+        return rows[0] if rows else None
+
+    def _check_serves(self, charter: Charter, found: Values) -> None:
+        if found[1] != charter.id:
             table = tables.in_dialect("tarry.outbox_store", self.dialect)
             raise ServesAnotherError(
                 f"The outbox in {self.name} serves another store. If that store is no more, "
                 f"give it to this one with: DELETE FROM {table}"
             )
-        if was_encrypted != is_encrypted:
-            await self._run("UPDATE tarry.outbox_store SET is_encrypted = :it", it=is_encrypted)
-        return str(own_id)
 
-    async def _served(self) -> Values | None:
-        rows = await self._run("SELECT outbox_id, store_id, is_encrypted FROM tarry.outbox_store")
-        return rows[0] if rows else None
-
-    async def serves(self, charter: Charter) -> bool:
-        found = await self._served() if await self.exists() else None
-        return found is not None and found[1] == charter.id
+    async def id_for(self, charter: Charter) -> str | None:
+        """None if it serves no store yet. It refuses a store that it does not serve."""
+        if (found := await self._served()) is None:
+            return None
+        self._check_serves(charter, found)
+        return str(found[0])
 
     async def has_entries(self) -> bool:
         return bool(await self._run("SELECT 1 FROM tarry.outbox LIMIT 1"))
@@ -173,9 +188,9 @@ class Outbox:
         count = 0
         async for entry in self.entries("message IS NOT NULL"):
             statement = "UPDATE tarry.outbox SET message = :new WHERE id = :id AND uid = :uid"
-            count += await again(
-                statement, entry.message or b"", entry.uid, id=entry.id, uid=entry.uid
-            )
+            with suppress(MissingKeyError, SerializationError):  # it is, or will be, refused
+                message, uid = entry.message or b"", entry.uid
+                count += await again(statement, message, uid, id=entry.id, uid=uid)
         key, given = "(run_id, step_id, name)", "(:run_id, :step_id, :name)"
         last = dict.fromkeys(("run_id", "step_id", "name"), "")
         while rows := await self._run(

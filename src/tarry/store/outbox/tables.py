@@ -23,7 +23,7 @@ _TABLES = [
     only_row INTEGER PRIMARY KEY CHECK (only_row = 1),
     outbox_id TEXT NOT NULL,
     store_id TEXT NOT NULL,
-    is_encrypted INTEGER NOT NULL
+    key_ids TEXT NOT NULL
 )""",
     """CREATE TABLE IF NOT EXISTS tarry.once (
     run_id TEXT NOT NULL,

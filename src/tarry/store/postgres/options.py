@@ -43,6 +43,8 @@ def gather(url: str) -> dict[str, str]:
     """The query overrides the rest of the URL, that its service, and that the environment."""
     environment = {name: os.environ.get(variable) for name, variable in _VARIABLES.items()}
     inherited = {name: value for name, value in environment.items() if value}
+    if os.environ.get("PGREQUIRESSL", "").startswith("1"):
+        inherited.setdefault("sslmode", "require")
     own = _of_url(url)
     service = (inherited | own).get("service")
     return inherited | (_of_service(service) if service else {}) | own | {"service": ""}

@@ -12,6 +12,7 @@ SETTINGS = {
     "enable_bitmapscan": "off",
     "jit_above_cost": -1,  # not `jit` itself, which asyncpg would copy to a pool's session
     "plan_cache_mode": "force_generic_plan",
+    "datestyle": "ISO",
     "lock_timeout": PATIENCE_MS,
     "idle_in_transaction_session_timeout": PATIENCE_MS,  # frees a paused worker's locks
     "default_transaction_isolation": "'read committed'",

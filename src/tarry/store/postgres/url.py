@@ -1,8 +1,8 @@
 """What a PostgreSQL URL asks for. Each option is obeyed, harmless to leave out, or refused."""
 
-import math
 import os
 import random
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote
@@ -82,11 +82,10 @@ def parse(url: str) -> Address:
             raise _refusal(name, f"can only be {' or '.join(_CHOICES[name])} for tarry")
     if given.get("target_session_attrs", "any") not in _WRITABLE:
         raise _refusal("target_session_attrs", "must allow a server that tarry can write to")
-    try:
-        tcp = {name: int(given.pop(name, default)) for name, default in _TCP.items()}
-        seconds = float(given.pop("connect_timeout", 0))
-    except ValueError:
-        raise unreadable() from None
+    tcp = {name: round(_take_number(given, name, default)) for name, default in _TCP.items()}
+    patience = _take_number(given, "connect_timeout", 0) or PATIENCE_SECONDS
+    for name in given.keys() & {"ssl_min_protocol_version", "ssl_max_protocol_version"}:
+        given[name] = given[name].lower().replace("tls", "TLS")
     needs_binding = chosen["channel_binding"] == "require"
     _settle_verification(given, needs_binding)
     servers = _take_servers(given)
@@ -103,8 +102,14 @@ def parse(url: str) -> Address:
     name = f"postgresql://{user}{','.join(map(str, servers))}/{quote(given.get('dbname', ''))}"
     if chosen["load_balance_hosts"] == "random":
         random.Random().shuffle(servers)
-    patience = seconds if 0 < seconds < math.inf else PATIENCE_SECONDS
     return Address(name.removesuffix("/"), servers, given, tcp, patience, needs_binding)
+
+
+def _take_number(given: dict[str, str], name: str, default: int) -> float:
+    text = given.pop(name, str(default)).strip()
+    if not re.fullmatch(r"[-+]?\d{1,9}(\.\d*)?", text):
+        raise _refusal(name, "must be a number")
+    return max(float(text), 0)
 
 
 def _settle_verification(given: dict[str, str], needs_binding: bool) -> None:

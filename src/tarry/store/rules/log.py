@@ -112,4 +112,5 @@ def _is_short(run: RunRow) -> bool:
         run.log == 0
         and run.length <= bounds.SHORT_LOG_EVENTS
         and run.size <= bounds.SHORT_LOG_BYTES
+        and not run.is_spoilt
     )

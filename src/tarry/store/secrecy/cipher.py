@@ -77,9 +77,11 @@ class Cipher:
             raise MissingKeyError.of("The store", key_id or "")
         elif self.charter.has_clear or not table.is_private(stored):
             return stored
-        if spoilt is None:
+        if (spoilt := table.if_spoilt or spoilt) is None:
+            first = table.__struct_fields__[0]
+            whose = "a token" if first in ("token", "key") else f"{first} {row[0]}"
             raise SerializationError(
-                f"A value in the store's table {table.table!r} has been altered, or moved there "
-                "from another row, and is refused."
+                f"A value of {whose} in the store's table {table.table!r} has been altered, or "
+                "moved there from another row, and is refused."
             )
         return spoilt

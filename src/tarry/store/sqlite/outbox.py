@@ -1,6 +1,7 @@
 """An outbox in an application's SQLite file. It leaves the file's own settings as they are."""
 
 import asyncio
+import os
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ class SqliteOutbox(Outbox):
 
     def __init__(self, path: Path, *, create: bool) -> None:
         self.name = str(path)
+        self._file: object = None  # that the connection is to
         self._uri = f"{path.as_uri()}?mode={'rwc' if create else 'rw'}"
         self._thread = ThreadPoolExecutor(1, "tarry-outbox")
         self._connection: sqlite3.Connection | None = None
@@ -43,8 +45,12 @@ class SqliteOutbox(Outbox):
         return connection
 
     def _on_its_thread(self, text: str, arguments: list[Any]) -> list[Values]:
+        if self._connection is not None and self._file != _identity(self.name):
+            self._close()
+            raise UnavailableError(f"The file of the outbox in {self.name} has been replaced.")
         try:
-            self._connection = self._connection or self._connect()
+            if self._connection is None:
+                self._connection, self._file = self._connect(), _identity(self.name)
             return self._connection.execute(text, arguments).fetchall()
         except sqlite3.Error as error:
             is_locked = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
@@ -61,8 +67,16 @@ class SqliteOutbox(Outbox):
     def _close(self) -> None:
         if self._connection is not None:
             self._connection.close()
+            self._connection = None
 
     async def close(self) -> None:
         closed = self._thread.submit(self._close)
         self._thread.shutdown(wait=False)
         await asyncio.wrap_future(closed)
+
+
+def _identity(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None

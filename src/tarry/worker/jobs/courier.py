@@ -55,10 +55,14 @@ class Courier:
         for kind in StoreInDoubt, WorkersChanged:
             store.switchboard.listen(kind, EVERYONE, lambda _: self.wakeup.now())
 
-    async def join(self) -> None:
+    async def join(self) -> str:
+        """Gives the outbox's id."""
         store = self._store
-        charter = (await store.read_charter()).charter
-        await self._read(await self.outbox.join(charter, ids.new_id(store.clock.now())))
+        charter, new_id = (await store.read_charter()).charter, ids.new_id(store.clock.now())
+        await self._read(found := await self.outbox.join(charter, store.warden.keys, new_id))
+        if self._row and not self._row.turn and self.outbox is not store.backend.outbox:
+            await self._deliver({}, {})  # so that a rotation of keys knows that there is one
+        return found
 
     async def _read(self, outbox_id: str) -> None:
         found = await self._store.rows(OutboxRow, "outbox", id=outbox_id)
@@ -69,12 +73,17 @@ class Courier:
 
     async def serve(self) -> None:
         while not self._lease.is_draining:
-            with suppress(LockedError):
+            try:
                 if self._row is None:
                     await self.join()
                 await self._stand_by()
                 while not self._lease.is_draining and await self._take_a_turn():
                     pass
+            except LockedError:
+                pass
+            except StoreError:
+                self._row = None  # its database may have been made anew
+                raise
             await self.wakeup.wait(self.outbox.poll_seconds)
 
     def _is_anothers(self) -> bool:
@@ -129,10 +138,6 @@ class Courier:
         for entry in waiting:
             try:
                 request = unpacking.request_for(entry, keys, self._workflows, now)
-            except MissingKeyError:  # it keeps its place, for a worker that has the key
-                if requests or refusals:
-                    break
-                raise
             except Exception as error:
                 refusals[entry.name] = self._reason(error)
                 continue

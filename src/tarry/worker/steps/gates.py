@@ -40,8 +40,8 @@ class Gate:
         return True
 
     @property
-    def is_waited_for(self) -> bool:
-        return bool(self._waiting)
+    def is_full(self) -> bool:
+        return not self._free
 
     def take_if_free(self) -> bool:
         is_free = self._free > 0
@@ -100,8 +100,8 @@ class ThreadGate(Gate):
         return self._threads._free > 0 or bool(self._threads._kept)
 
     @property
-    def is_waited_for(self) -> bool:
-        return self._threads.is_waited_for or self._slots.is_waited_for
+    def is_full(self) -> bool:
+        return self._threads.is_full or self._slots.is_full
 
     def lend(self, threads: int = 1) -> None:
         repaid = min(threads, self._overdrawn)

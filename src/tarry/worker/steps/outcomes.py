@@ -3,13 +3,17 @@
 import enum
 from typing import NamedTuple
 
+from tarry import logs
 from tarry.codec import failures
 from tarry.errors import FatalError, RetriesExhaustedError, TarryError
 from tarry.model import deaths, events
+from tarry.model.clock import SECOND
 from tarry.model.deaths import CutOffs
 from tarry.runtime.retries import Judgement
 from tarry.runtime.specs import StepSpec
+from tarry.store.secrecy.keys import MissingKeyError
 
+_KEY_SECONDS = 10
 Outcome = events.StepOutcome
 
 
@@ -55,6 +59,10 @@ class Ended(NamedTuple):
     def raised(self, error: BaseException, judged: Judgement | None) -> Outcome:
         """An error from a child process has been `judged` there, if the child knows the options."""
         policy = self.step.retries
+        if isinstance(error, MissingKeyError) and policy.max_retries != 0:
+            # A deploy's mistake, so it costs no retry.
+            logs.warn("key_missing", step=self.step.name, cause=str(error))
+            return self._retrying(None, self.at + _KEY_SECONDS * SECOND)
         try:
             if judged is None:
                 judged = policy.judge(error)

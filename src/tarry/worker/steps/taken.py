@@ -47,7 +47,7 @@ class _Taken:
         if self.gate is not None:
             self.gate.turnover += 1
             # The next under its limit may be more urgent than all that wait for this place now.
-            if self.gate.is_waited_for and self.row.limit_line is not None:
+            if self.gate.is_full and self.row.limit_line is not None:
                 self.kept = self.gate
             else:
                 self.gate.give_back()

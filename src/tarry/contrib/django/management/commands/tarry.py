@@ -72,7 +72,7 @@ def _outboxes() -> list[str]:
     options = {name: settings[key] for name, key in _SETTINGS.items() if settings[key]}
     for name, value in settings["OPTIONS"].items():
         if name not in _DJANGOS_OWN and not callable(value):
-            options[name] = value
+            options[name] = int(value) if isinstance(value, bool) else value
     if role := settings["OPTIONS"].get("assume_role"):
         options["role"] = role
     return [f"postgresql://?{urlencode(options, quote_via=quote)}"]
