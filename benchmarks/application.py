@@ -188,5 +188,6 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", default=[*parts])
     parser.add_argument("--runs", type=int, default=1_000_000)
     options = parser.parse_args()
-    for name in options.parts:
-        asyncio.run(parts[name](options))
+    with asyncio.Runner() as runner:
+        for name in options.parts:
+            runner.run(parts[name](options))

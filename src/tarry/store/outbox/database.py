@@ -35,9 +35,12 @@ _PAGE = f"""
         ) AS page WHERE bytes_before < CAST(:bytes AS BIGINT)
     )
 """
-_AMONG = "(SELECT value FROM json_each(:{}))"
+# PostgreSQL would make a join of `IN`, in square time if the table was empty when last analysed.
+_AMONG = {
+    "sqlite": "IN (SELECT CAST(value AS {kind}) FROM json_each(:{name}))",
+    "postgres": "= ANY(ARRAY(SELECT CAST(value AS {kind}) FROM json_each(:{name})))",
+}
 _NAMED = "id || ' ' || uid"
-_WITH_IDS = "id IN (SELECT CAST(value AS BIGINT) FROM json_each(:ids))"
 _FEW_ROWS = 16  # of any size
 
 
@@ -67,6 +70,9 @@ class Outbox:
     async def _run(self, statement: str, /, **parameters: Any) -> list[Values]:
         text, names = numbered(tables.in_dialect(statement, self.dialect), self.dialect)
         return await self._execute(text, [parameters[name] for name in names])
+
+    def _among(self, name: str, kind: str = "TEXT") -> str:
+        return _AMONG[self.dialect].format(name=name, kind=kind)
 
     async def exists(self) -> bool:
         return bool(await self._run(tables.EXIST[self.dialect]))
@@ -124,7 +130,7 @@ class Outbox:
         """The first that are there now. One that commits later may come before them."""
         if not but_for:
             return await self._page("refusal IS NULL", limit)
-        which = f"refusal IS NULL AND {_NAMED} NOT IN {_AMONG.format('names')}"
+        which = f"refusal IS NULL AND NOT ({_NAMED} {self._among('names')})"
         return await self._page(which, limit, names=as_list(but_for))
 
     async def entries(self, which: str = "refusal IS NOT NULL") -> AsyncIterator[Entry]:
@@ -152,8 +158,9 @@ class Outbox:
         await self._change("UPDATE tarry.outbox SET refusal = NULL", names)
 
     async def _change(self, statement: str, names: list[str], **parameters: Any) -> None:
+        which = f"id {self._among('ids', 'BIGINT')} AND {_NAMED} {self._among('names')}"
         await self._run(
-            f"{statement} WHERE {_WITH_IDS} AND {_NAMED} IN {_AMONG.format('names')}",
+            f"{statement} WHERE {which}",
             ids=as_list(name.partition(" ")[0] for name in names),
             names=as_list(names),
             **parameters,
@@ -173,7 +180,7 @@ class Outbox:
             after = rows[-1][0]
 
     async def forget(self, run_ids: list[str]) -> None:
-        statement = f"DELETE FROM tarry.once WHERE run_id IN {_AMONG.format('runs')}"
+        statement = f"DELETE FROM tarry.once WHERE run_id {self._among('runs')}"
         await self._run(statement, runs=as_list(run_ids))
 
     async def rewrite(self, keys: Keys) -> int:

@@ -29,22 +29,15 @@ class Cipher:
         self.secret = secret  # for digests
 
     def encrypted(
-        self, table: type[Row], columns: tuple[str, ...], rows: list[Values]
+        self, table: type[Row], places: list[tuple[int, str]], rows: list[Values]
     ) -> list[Values]:
         assert self.key is not None
-        encrypt = self.key.encrypt
-        name, width, is_private = table.table, table.key_width, table.is_private
-        for place, column in private_places(table, columns):
-            rows = [
-                row
-                if (value := row[place]) is None or not is_private(value)
-                else (
-                    *row[:place],
-                    encrypt(value, _pack((name, column, row[:width]))),
-                    *row[place + 1 :],
-                )
-                for row in rows
-            ]
+        name, width, rows = table.table, table.key_width, rows.copy()
+        for number, row in enumerate(rows):
+            for place, column in places:
+                if (value := row[place]) is not None and table.is_private(value):
+                    stored = self.key.encrypt(value, _pack((name, column, row[:width])))
+                    rows[number] = row = (*row[:place], stored, *row[place + 1 :])
         return rows
 
     def decrypted(

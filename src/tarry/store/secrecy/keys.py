@@ -70,7 +70,7 @@ class Key:
         if self._uses_left < 0:
             self._renew()
         (header, encrypt), nonce = self._in_use, os.urandom(_NONCE_BYTES)
-        return header + nonce + encrypt(nonce, value, place)  # type: ignore[no-any-return]
+        return b"".join((header, nonce, encrypt(nonce, value, place)))
 
     def decrypt(self, stored: bytes, place: bytes) -> bytes:
         subkey, nonce = self._subkey(stored[:_HEADER_END]), stored[_HEADER_END:_NONCE_END]

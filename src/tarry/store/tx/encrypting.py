@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from tarry.errors import SerializationError, TarryError
 from tarry.store.failures import RefusedError
 from tarry.store.rows import PieceRow, Row, Values
-from tarry.store.secrecy.cipher import Cipher
+from tarry.store.secrecy.cipher import Cipher, private_places
 from tarry.store.tx.bulk import Exchange
 from tarry.store.tx.operations import HOLDING, PAGE, Load, Look, Seen, Write, first_key
 
@@ -14,17 +14,14 @@ _UNDECODABLE = b"\xc1"
 
 
 def encrypted(cipher: Cipher, writes: list[Write]) -> list[Write]:
-    return [
-        Write(
-            each.verb,
-            each.table,
-            each.columns,
-            cipher.encrypted(each.table, each.columns, each.rows),
-        )
-        if each.table.private
-        else each
-        for each in writes
-    ]
+    stored = writes.copy()
+    for place, write in enumerate(writes):
+        table, columns = write.table, write.columns
+        if table.private and (places := private_places(table, columns)):
+            stored[place] = Write(
+                write.verb, table, columns, cipher.encrypted(table, places, write.rows)
+            )
+    return stored
 
 
 def as_seen(cipher: Cipher, look: Look, seen: Seen) -> Seen | None:
