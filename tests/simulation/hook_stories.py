@@ -101,7 +101,7 @@ async def retention(stage):
         return run.run_id, await stage.outcome(run)
 
     results = dict(await stage.each(3, duplicate))
-    holder = None
+    holder, ended = None, set()
     for entry in stage.ledger.entries():
         if entry.run_id not in results:
             continue
@@ -111,9 +111,10 @@ async def retention(stage):
             holder = entry
         elif isinstance(entry.event, events.HookConflict):
             stage.expect(results[entry.run_id] == holder.run_id, "a duplicate finds the first run")
-            (ending,) = stage.ledger.events_of(holder.run_id, events.RunEnded)
-            until = max(ending.time, holder.at + seconds * SECOND)
-            stage.expect(entry.at <= until, "retention ends", entry)
+            is_held = holder.run_id not in ended or entry.at <= holder.at + seconds * SECOND
+            stage.expect(is_held, "retention ends", entry)
+        elif isinstance(entry.event, events.RunEnded):
+            ended.add(entry.run_id)  # in the order of commits, which a slow one's time is not
     with suppress(tarry.HookNotFoundError):
         await stage.insist(Note("late").resume, stage.token)
         stage.ledger.violation("a retained token accepts nothing", stage.token)
