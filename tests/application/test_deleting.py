@@ -149,6 +149,13 @@ async def test_cells_left_in_rebuilt_pages_are_removed(sqlite_store, has_maps):
     assert await query(sqlite_store, "PRAGMA integrity_check") == [("ok",)]
 
 
+def test_free_page_that_looks_like_a_trees_spills_into_no_other(tmp_path):
+    header = bytes(16) + (512).to_bytes(2)
+    pages = header.ljust(512, b"\0") + bytes([13]).ljust(512, b"\0") + b"x" * 512
+    (path := tmp_path / "file").write_bytes(pages)
+    assert scrubbing.pages_with_remains(path) == []
+
+
 async def test_deletes_beside_other_writers_damage_nothing(sqlite_store):
     async def churn(n):
         async with tarry.connect(sqlite_store):

@@ -8,6 +8,7 @@ import pytest
 
 import tarry
 from tarry.model import bounds
+from tarry.model.clock import END_OF_TIME
 from tarry.store.rows import TABLES
 from tarry.store.secrecy import keys
 from tarry.store.secrecy.keys import new_key
@@ -314,6 +315,116 @@ async def test_run_whose_own_row_is_spoilt_stalls_alone_and_can_be_removed(store
     assert len(await cli.json("runs")) == 2
     for command in ("terminate", "delete"):
         await cli(command, victim.run_id)
+
+
+async def alter(store, table, column, where):
+    other = "x'90'" if store.startswith("sqlite") else "'\\x90'"
+    await query(store, f"UPDATE tarry.{table} SET {column} = {other} WHERE {where}")
+
+
+@pytest.mark.parametrize("limit", [None, tarry.Limit("one", concurrency=1)])
+async def test_spoilt_queued_step_is_queued_anew_and_holds_up_no_other(wf, store, limit, caplog):
+    @wf.step(queue="charges", limit=limit)
+    async def charge(amount: int) -> int:
+        return amount
+
+    @wf.workflow
+    async def flow(amount: int) -> int:
+        return await charge(amount)
+
+    async with tarry.Worker(wf, store, encryption_keys=[OLD]):
+        runs = [await tarry.start(flow, amount) for amount in range(3)]
+        for run in runs:
+            await until_logged(run, "step_queued")
+    await alter(store, "work", "packed_call", f"run_id = '{runs[0].run_id}'")
+    async with tarry.Worker(wf, store, encryption_keys=[OLD], queues=["default", "charges"]):
+        assert [await result(run) for run in runs[::-1]] == [2, 1, 0]
+    assert "value_refused" in caplog.text
+    assert "job_failed" not in caplog.text
+
+
+async def test_spoilt_schedule_stops_and_can_be_replaced_or_deleted(
+    store, cli, monkeypatch, caplog
+):
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", OLD)
+    async with tarry.connect(store):
+        replaced, deleted, neighbour = [
+            await tarry.schedule(name, bill.bind(1), every="1s") for name in "abc"
+        ]
+    await alter(store, "schedules", "packed_plan", "name <> 'c'")
+
+    async def has_ticked(schedule):
+        return (await schedule.info()).last_run_id is not None
+
+    async with tarry.Worker(shop.wf, store):
+        await until(lambda: caplog.text.count("value_refused") == 2)
+        await until(lambda: has_ticked(neighbour))
+        assert (await cli("schedules")).stdout.count("(altered)") == 2
+        with pytest.raises(tarry.SerializationError, match="Replace it, or delete it"):
+            await replaced.trigger()
+        assert not await has_ticked(replaced)
+        await deleted.delete()
+        await tarry.schedule("a", bill.bind(2), every="1s")
+        await until(lambda: has_ticked(replaced))
+        assert [each.id async for each in tarry.list_schedules()] == ["a", "c"]
+
+
+async def test_spoilt_post_does_not_expire_and_stalls_the_run_that_claims_it(
+    store, cli, monkeypatch
+):
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", OLD)
+    async with tarry.connect(store):
+        for token in "tu":
+            await Paid(1).post(token)
+    await alter(store, "held", "event", "token = 't'")
+    await query(store, "UPDATE tarry.held SET expires_at = 1")
+
+    async def is_settled():
+        return await query(store, "SELECT token, expires_at FROM tarry.held") == [
+            ("t", END_OF_TIME)
+        ]
+
+    async with tarry.Worker(shop.wf, store):
+        await until(is_settled)
+        assert "cannot be read" in (await cli("hooks", "t")).stdout
+        await until_status(victim := await tarry.start(collect, "t", 1), "stalled")
+        assert isinstance((await victim.info()).error, tarry.SerializationError)
+        assert await result(await tarry.start(bill, 1)) == "1 EUR"
+
+
+async def test_token_whose_own_row_is_spoilt_still_gives_its_posts(store):
+    async with tarry.connect(store, encryption_keys=[OLD]):
+        for amount in (1, 2):
+            await Paid(amount).post("t")
+    await alter(store, "tokens", "packed_extras", "token = 't'")
+    async with tarry.Worker(shop.wf, store, encryption_keys=[OLD]):
+        assert await result(await tarry.start(collect, "t", 2)) == [1, 2]
+
+
+async def test_spoilt_metadata_is_refused_and_hides_no_other_hook(wf, store, cli, monkeypatch):
+    @wf.workflow
+    async def flow(token: str) -> int:
+        return (await Paid.wait(token, metadata={"of": token})).amount
+
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", OLD)
+    async with tarry.Worker(wf, store):
+        for token in "tu":
+            await until_logged(await tarry.start(flow, token), "hook_created")
+    await alter(store, "tokens", "metadata", "token = 't'")
+    assert len(await cli.json("hooks")) == 2
+    async with tarry.connect(store):
+        assert (await tarry.get_hook_by_token("u")).metadata == {"of": "u"}
+        with pytest.raises(tarry.SerializationError):
+            _ = (await tarry.get_hook_by_token("t")).metadata
+
+
+async def test_rotation_names_a_spoilt_value_and_keeps_it(store, cli, monkeypatch):
+    async with tarry.connect(store, encryption_keys=[OLD]):
+        await tarry.schedule("nightly", bill.bind(1), every="1 day")
+    await alter(store, "schedules", "packed_plan", "name = 'nightly'")
+    monkeypatch.setenv("TARRY_ENCRYPTION_KEYS", f"{NEW},{OLD}")
+    assert "nightly" in await cli.refusal("keys", "rotate")
+    assert await query(store, "SELECT packed_plan FROM tarry.schedules") == [(b"\x90",)]
 
 
 async def test_outbox_left_out_of_a_rotation_is_told_of_and_fails_no_run(

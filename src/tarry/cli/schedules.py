@@ -41,7 +41,8 @@ async def schedules(store: Store, prefix: str | None, limit: int, as_json: bool)
 
 
 def _row(info: ScheduleInfo) -> tuple[Cell, ...]:
-    ticks = f"{info.cron} {info.timezone}" if info.cron else f"every {info.every}"
+    every = f"every {info.every}" if info.every else "(altered)"
+    ticks = f"{info.cron} {info.timezone}" if info.cron else every
     next_at = "paused" if info.paused else info.next_at
     return info.id, info.workflow, ticks, info.overlap, next_at, info.last_run_id
 

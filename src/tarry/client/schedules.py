@@ -40,14 +40,15 @@ class ScheduleInfo:
 
     @classmethod
     def of(cls, row: ScheduleRow) -> "ScheduleInfo":
-        plan, next_at = row.plan(), row.next_at
+        plan, next_at = None if row.is_spoilt else row.plan(), row.next_at
+        timing = plan.timing if plan else Timing(None, None)
         return cls(
             row.name,
             row.workflow,
-            plan.timing.cron,
-            plan.timing.timezone,
-            None if plan.timing.every is None else plan.timing.every * MICROSECOND,
-            "skip" if plan.skips_overlap else "allow",
+            timing.cron,
+            timing.timezone,
+            None if timing.every is None else timing.every * MICROSECOND,
+            "skip" if plan and plan.skips_overlap else "allow",
             next_at is None,
             None if next_at is None or next_at == END_OF_TIME else to_datetime(next_at),
             row.last_run_id,

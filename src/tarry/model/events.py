@@ -356,7 +356,6 @@ def continued(arguments: bytes) -> RunContinued:
 
 encode = msgpack.Encoder().encode
 decode_event = msgpack.Decoder(AnyEvent).decode
-decode_received = msgpack.Decoder(HookReceived).decode
 decode_events = msgpack.Decoder(list[AnyEvent]).decode
 
 

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tarry.model import limits
 from tarry.model.clock import to_datetime
-from tarry.model.events import decode_received
+from tarry.model.events import HookReceived, decode_message
 from tarry.operating.values import display
 from tarry.store import listing, reading
 from tarry.store.rows import HeldRow, PastHookRow, TokenRow
@@ -132,8 +132,9 @@ async def schema_of(store: Store, row: TokenRow | None) -> dict[str, Any] | None
 
 
 def _held_payload(row: HeldRow) -> HeldPayload:
-    event = decode_received(row.event)
     accepted_at, expires_at = to_datetime(row.accepted_at), to_datetime(row.expires_at)
+    if not isinstance(event := decode_message(row.event), HookReceived):
+        return HeldPayload("", accepted_at, expires_at, "(It cannot be read.)")
     return HeldPayload(event.resume_id, accepted_at, expires_at, _brief(event.payload))
 
 

@@ -27,7 +27,7 @@ async def rotate(store: Store, outboxes: list[Outbox]) -> AsyncIterator[int]:
     for table in (each for each in TABLES if each.private):
         async for page in reading.pages(store, table):
             older = [row for row in page if _is_older(table, row, keys[0])]
-            await store.decrypted(table, older)  # so that a spoilt one is told of, and kept
+            await store.decrypted(table, older, strictly=True)  # a spoilt one is told of, and kept
             for first in range(0, len(older), _ROWS_IN_A_COMMIT):
                 rows = older[first : first + _ROWS_IN_A_COMMIT]
                 await store.call(Rewrite([table(*values) for values in rows]))

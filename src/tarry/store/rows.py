@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from msgspec import DecodeError, Raw, Struct, convert, msgpack
 
-from tarry.errors import ErrorCode
+from tarry.errors import ErrorCode, SerializationError
 from tarry.model.charter import Charter
 from tarry.model.choices import Choices, Pin
 from tarry.model.commands import HookInfo, RunTemplate
@@ -16,10 +16,11 @@ from tarry.model.events import CancelRequested, RunStatus
 from tarry.model.holds import Build, Pause, Stall, between
 from tarry.model.lines import Standing
 from tarry.model.permits import Change, Terms, Usage
-from tarry.model.queued import QueuedCall
+from tarry.model.queued import QueuedCall, RunContext
 
 Values = tuple[Any, ...]  # a row, as a database gives and takes it
 UNLOCKED = 9
+SPOILT = b"\xc1"  # stands for an encrypted value that was altered. Nothing decodes it
 
 
 class Row(Struct, gc=False):
@@ -132,7 +133,7 @@ class ScheduleRow(Row):
     """One with no plan is from format 1, and only says when a cron line last ticked."""
 
     table, lock_rank = "schedules", 1
-    private = ("packed_plan",)
+    private, if_spoilt = ("packed_plan",), SPOILT
 
     name: str
     seen_upto: int  # the latest time by which all its ticks were dealt with
@@ -145,7 +146,16 @@ class ScheduleRow(Row):
     pruned_upto: int = 0  # the last tick that may have had a run of which nothing is left
     packed_plan: bytes | None = None
 
+    @property
+    def is_spoilt(self) -> bool:
+        return self.packed_plan == SPOILT
+
     def plan(self) -> Plan:
+        if self.is_spoilt:
+            raise SerializationError(
+                f"The schedule {self.name!r} has been altered in the store, and is refused. "
+                "Replace it, or delete it."
+            )
         return _read_plan(self.packed_plan or b"")
 
 
@@ -239,7 +249,7 @@ class TokenRow(Row, _HasExtras):
     """A token, and the last hook that claimed it."""
 
     table, lock_rank = "tokens", 4
-    private = ("metadata", "packed_extras")
+    private, if_spoilt = ("metadata", "packed_extras"), SPOILT
 
     token: str
     live: int = 0
@@ -257,7 +267,8 @@ class TokenRow(Row, _HasExtras):
     packed_extras: bytes | None = None
 
     def extras(self) -> TokenExtras:
-        packed = self.packed_extras
+        if (packed := self.packed_extras) == SPOILT:  # its payloads are in rows of their own
+            return TokenExtras(has_backlog=bool(self.live and self.has_held))
         return TokenExtras() if packed is None else _read_token_extras(packed)
 
     @property
@@ -411,7 +422,7 @@ class WorkRow(Row):
     """A step or a run that waits for a limit or a slot, or that now has them."""
 
     table, key_width, lock_rank = "work", 2, 6
-    private = ("packed_call",)
+    private, if_spoilt = ("packed_call",), SPOILT
 
     run_id: str
     name: str  # empty for the run itself
@@ -427,7 +438,14 @@ class WorkRow(Row):
     sharers: int = 0  # the runs that have this run's place
     packed_call: bytes | None = None
 
+    @property
+    def is_spoilt(self) -> bool:
+        return self.packed_call == SPOILT
+
     def call(self) -> QueuedCall:
+        if self.is_spoilt:  # enough to hand it back to its run, whose log has the call too
+            log, op, _ = map(int, self.name.split("."))
+            return QueuedCall("", "", log, op, b"", RunContext(""), "")
         return _read_call(self.packed_call or b"")
 
 
@@ -506,7 +524,7 @@ class HeldRow(Row):
     """A posted payload that waits for a hook, or one of a live hook's backlog."""
 
     table, key_width, follows = "held", 2, TokenRow
-    holds_events, private = True, ("event",)
+    holds_events, private, if_spoilt = True, ("event",), SPOILT
 
     token: str
     seq: int

@@ -187,7 +187,9 @@ class Store:
         """For a query that gives whole rows."""
         return [*starmap(table, await self.decrypted(table, await self.read(query, **parameters)))]
 
-    async def decrypted(self, table: type[Row], rows: list[Values]) -> list[Values]:
+    async def decrypted(
+        self, table: type[Row], rows: list[Values], *, strictly: bool = False
+    ) -> list[Values]:
         """Each begins as a row of the table does."""
         if self.backend.format < FORMAT:
             return rows
@@ -198,7 +200,7 @@ class Store:
             return rows
         if not key_ids <= cipher.charter.secrets.keys():
             cipher = (await self.read_charter()).cipher
-        return cipher.decrypted(table, rows)
+        return cipher.decrypted(table, rows, None if strictly else table.if_spoilt)
 
     async def read_charter(self) -> Edition:
         return self.warden.adopt(await self.read("last_of_charter"))

@@ -90,7 +90,9 @@ class TakeSteps(Request[list[WorkRow]]):
             return False
         # A timer that is due may be the step's timeout, which its body has yet to hear of.
         is_overdue = run.deadline is not None and run.deadline <= tx.now
-        if is_overdue or run.is_held or run.extras().is_frozen:
+        if row.is_spoilt:
+            tx.warnings.append(("value_refused", {"run_id": run.id, "action": "queueing anew"}))
+        if is_overdue or row.is_spoilt or run.is_held or run.extras().is_frozen:
             work.tell(tx, run, work.unqueue(tx, run, row))
             return False
         is_bound = row.route.startswith(lines.BOUND)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from tarry.model.clock import END_OF_TIME
-from tarry.model.events import HookReceived, decode_received, encode
+from tarry.model.events import AnyEvent, HookReceived, decode_message, encode
 from tarry.model.ids import short_hash
 from tarry.store.rows import HeldRow, ResumeRow, RunResumeRow, RunRow, TokenRow
 from tarry.store.rules import inbox
@@ -71,25 +71,23 @@ def deliver_to_new_hook(tx: Tx, row: TokenRow, run: RunRow) -> None:
 
 def deliver(tx: Tx, row: TokenRow, run: RunRow, most: int | None = None) -> None:
     """To the live hook. If any stay, the last that goes says so."""
-    live: list[tuple[HeldRow, HookReceived]] = []
+    live: list[tuple[HeldRow, AnyEvent]] = []
     while row.has_held and not live:
         end = row.held_end if most is None else min(row.held_end, row.held_first + most)
         found = tx.get_all(HeldRow, [(row.token, seq) for seq in range(row.held_first, end)])
         for each in found:
-            event = decode_received(each.event)
-            if each.expires_at <= tx.now:
-                expire(tx, row, each, event)
-            else:
+            if not expire(tx, row, each):
                 _remove(tx, row, each)
-                live.append((each, event))
+                live.append((each, decode_message(each.event)))
         move_front(row, end, gaps=end - row.held_first - len(live))
         most = most and 8 * most
         if tx.will_run_again:
             break
     for each, event in live:
-        event.has_more = row.has_held and each is live[-1][0]
-        if event.hook_id != row.hook_id:
-            _hand_to(tx, row, run, event)
+        if isinstance(event, HookReceived):  # or else it stalls the run
+            event.has_more = row.has_held and each is live[-1][0]
+            if event.hook_id != row.hook_id:
+                _hand_to(tx, row, run, event)
         inbox.put(tx, run, event, each.accepted_at)
 
 
@@ -117,11 +115,18 @@ def move_front(row: TokenRow, first: int, *, gaps: int) -> None:
         row.set_extras(gaps=0, returned_upto=None, wants_a_run=False, has_backlog=False)
 
 
-def expire(tx: Tx, row: TokenRow, held: HeldRow, event: HookReceived) -> None:
+def expire(tx: Tx, row: TokenRow, held: HeldRow) -> bool:
+    """Drops it if its time is up. One that cannot be read stays, as its id cannot be freed."""
+    if held.expires_at > tx.now:
+        return False
+    if not isinstance(event := decode_message(held.event), HookReceived):
+        held.expires_at = END_OF_TIME
+        return False
     _remove(tx, row, held)
     row.set_extras(gaps=row.extras().gaps + 1)
     tx.delete(ResumeRow, (row.token, event.resume_id))  # so that the sender may send it again
     tx.warnings.append(("posted_payload_expired", {"token_hash": short_hash(row.token)}))
+    return True
 
 
 def _remove(tx: Tx, row: TokenRow, held: HeldRow) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct, msgpack
 
 from tarry.errors import EntityConflictError, ScheduleNotFoundError
-from tarry.model.clock import SECOND, to_datetime
+from tarry.model.clock import END_OF_TIME, SECOND, to_datetime
 from tarry.model.commands import StartKey
 from tarry.store.rows import Plan, RunRow, ScheduleRow, StartKeyRow, WorkerRow
 from tarry.store.rules import names
@@ -53,7 +53,8 @@ def _go_on_from(tx: Tx, row: ScheduleRow, when: int) -> None:
 
 def _save(tx: Tx, row: ScheduleRow, plan: Plan) -> None:
     is_new = row.packed_plan is None
-    is_retimed = not is_new and row.next_at is not None and row.plan().timing != plan.timing
+    is_ticking = not is_new and row.next_at is not None
+    is_retimed = is_ticking and (row.is_spoilt or row.plan().timing != plan.timing)
     packed = msgpack.encode(plan)
     if packed != row.packed_plan:
         tx.notify(ScheduleChanged())
@@ -173,6 +174,10 @@ class Tick(_OnSchedule):
             or row.next_at is None
             or (self.repeated and tx.get(RunRow, self.seed.run_id))
         ):
+            return
+        if row.is_spoilt:
+            row.next_at, row.checked_at = END_OF_TIME, None
+            tx.warnings.append(("value_refused", {"schedule": row.name, "action": "stopped"}))
             return
         if row.next_at <= tx.now:
             plan = row.plan()

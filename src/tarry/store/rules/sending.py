@@ -16,7 +16,6 @@ from tarry.model.events import (
     Post,
     decode_event,
     decode_events,
-    decode_received,
 )
 from tarry.store.rows import (
     HeldRow,
@@ -249,8 +248,7 @@ class ExpireHeld(Request[None]):
             return
         gone = set()
         for each in tx.get_all(HeldRow, [(row.token, seq) for seq in self.seqs]):
-            if each.expires_at <= tx.now:
-                held.expire(tx, row, each, decode_received(each.event))
+            if held.expire(tx, row, each):
                 gone.add(each.seq)
         first = row.held_first if row.held_bytes else row.held_end
         while first in gone:

@@ -70,7 +70,7 @@ class Cipher:
             raise MissingKeyError.of("The store", key_id or "")
         elif self.charter.has_clear or not table.is_private(stored):
             return stored
-        if (spoilt := table.if_spoilt or spoilt) is None:
+        if spoilt is None:
             first = table.__struct_fields__[0]
             whose = "a token" if first in ("token", "key") else f"{first} {row[0]}"
             raise SerializationError(

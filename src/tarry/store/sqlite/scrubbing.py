@@ -45,6 +45,8 @@ def _remains(page: bytes) -> tuple[int, int] | None:
     if (header := _HEADER_BYTES.get(page[0])) is None:
         return None
     start, end = header + 2 * int.from_bytes(page[3:5]), int.from_bytes(page[5:7]) or 2**16
+    if end > len(page):  # a free page can hold anything, and its neighbour must not be touched
+        return None
     return (start, end) if page.count(0, start, end) < end - start else None
 
 

@@ -4,13 +4,12 @@ from typing import Any, TypeVar
 
 from tarry.errors import SerializationError, TarryError
 from tarry.store.failures import RefusedError
-from tarry.store.rows import PieceRow, Row, Values
+from tarry.store.rows import SPOILT, PieceRow, Row, Values
 from tarry.store.secrecy.cipher import Cipher, private_places
 from tarry.store.tx.bulk import Exchange
 from tarry.store.tx.operations import HOLDING, PAGE, Load, Look, Seen, Write, first_key
 
 T = TypeVar("T")
-_UNDECODABLE = b"\xc1"
 
 
 def encrypted(cipher: Cipher, writes: list[Write]) -> list[Write]:
@@ -53,8 +52,9 @@ def around(cipher: Cipher, exchange: Exchange[T]) -> Exchange[T]:
 
 def _loaded(cipher: Cipher, table: type[Row], rows: list[Values]) -> list[Values]:
     """A spoilt value reads as a damaged one, and so fails no other run in the batch."""
+    spoilt = table.if_spoilt or SPOILT
     try:  # but any bytes would pass for a piece
-        return cipher.decrypted(table, rows, None if table is PieceRow else _UNDECODABLE)
+        return cipher.decrypted(table, rows, None if table is PieceRow else spoilt)
     except SerializationError as error:
         raise RefusedError(str(error)) from None
 
