@@ -11,8 +11,10 @@ from sqlalchemy import orm
 
 import tarry
 from tarry.model import bounds
+from tarry.model.charter import Charter
+from tarry.store.locations import other_outboxes
 from tarry.store.outbox.database import Outbox
-from tarry.store.secrecy.keys import new_key
+from tarry.store.secrecy.keys import NO_KEYS, new_key
 from tarry.testing import Environment
 from tests.application import shop
 from tests.application.drivers import DRIVERS, sql, transaction
@@ -422,6 +424,21 @@ async def test_database_that_is_made_anew_gets_its_outbox_again(serving, databas
             await sql(database, "DROP SCHEMA tarry CASCADE")
         await until(has_tables)
         assert await until(results) == ["1 EUR"]
+
+
+async def test_job_that_finds_no_table_does_not_fail_the_one_that_would_make_it(
+    sqlite_store, database
+):
+    async with (
+        tarry.connect(sqlite_store) as client,
+        other_outboxes(client.store.backend, [database], create=True) as (outbox,),
+    ):
+        charter = Charter(id="store")
+        missed, joined = await asyncio.gather(
+            outbox.id_for(charter), outbox.join(charter, NO_KEYS, "new"), return_exceptions=True
+        )
+    assert isinstance(missed, tarry.StoreError)
+    assert joined == "new"
 
 
 def test_session_of_several_databases_is_told_what_to_pass():

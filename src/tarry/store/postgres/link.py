@@ -65,7 +65,8 @@ class Link:
                     problem = self.describe(error)
                 else:
                     raise
-                self._failures += 1
+                # A missing table or right says nothing of the others' statements.
+                self._failures += not isinstance(error, asyncpg.SyntaxOrAccessError)
                 self._failure = DroppedError if went_silent else UnavailableError
         raise self._failure(problem)
 
