@@ -1,6 +1,7 @@
 """After `delete()`, nothing of the run is left. A worker prunes as it runs."""
 
 import asyncio
+import contextvars
 import random
 import re
 import sqlite3
@@ -11,6 +12,7 @@ import pytest
 import tarry
 from tarry.model import bounds
 from tarry.store import deleting, pruning, reading
+from tarry.store.rules.prune import NoteScrubbed
 from tarry.store.sqlite import scrubbing
 from tests.application import marked, shop
 from tests.application.marked import Note, has, raw
@@ -139,7 +141,7 @@ async def test_cells_left_in_rebuilt_pages_are_removed(sqlite_store, has_maps):
         gone = [runs.pop(n) for n in drawn.sample(range(3000), 2700)]
         rows = [await reading.run(client.store, run.run_id) for run in gone[1:]]
         await asyncio.gather(*(deleting.delete_rows(client.store, row, []) for row in rows))
-        await client.store.backend._patiently(scrubbing.checkpoint)
+        await query(sqlite_store, "PRAGMA wal_checkpoint(TRUNCATE)")
         assert scrubbing.pages_with_remains(path)  # so secure_delete alone is not enough
         await gone[0].delete()
         assert markers() == {*runs}
@@ -147,6 +149,42 @@ async def test_cells_left_in_rebuilt_pages_are_removed(sqlite_store, has_maps):
         for n, run in runs.items():
             assert f"MARK{n}x".encode() in (await run.events())[0].arguments
     assert await query(sqlite_store, "PRAGMA integrity_check") == [("ok",)]
+
+
+async def test_remains_that_commits_make_during_the_search_are_removed(sqlite_store, monkeypatch):
+    drawn, path, search = random.Random(1), path_of(sqlite_store), scrubbing.pages_with_remains
+    loop = asyncio.get_running_loop()
+
+    async def rebuild_pages():
+        starts = (tarry.start(bill, n, "x" * drawn.randint(1, 600)) for n in range(2000))
+        await asyncio.gather(*(run.terminate() for run in await asyncio.gather(*starts)))
+
+    async with tarry.connect(sqlite_store):
+        context = contextvars.copy_context()
+
+        def search_and_be_overtaken(path):
+            found = search(path)
+            context.run(asyncio.run_coroutine_threadsafe, rebuild_pages(), loop).result()
+            return found
+
+        await (run := await tarry.start(bill, 1)).terminate()
+        monkeypatch.setattr(scrubbing, "pages_with_remains", search_and_be_overtaken)
+        await run.delete()
+        await query(sqlite_store, "PRAGMA wal_checkpoint(TRUNCATE)")
+        assert len(search(path)) <= 1  # the page of its own counter
+    assert await query(sqlite_store, "PRAGMA integrity_check") == [("ok",)]
+
+
+async def test_late_word_of_an_earlier_scrub_does_not_pass_for_a_later_one(sqlite_store):
+    async with tarry.connect(sqlite_store) as client:
+        first, second = [await tarry.start(bill, 1, marker) for marker in ("FIRST", "GONE")]
+        await asyncio.gather(first.terminate(), second.terminate())
+        await first.delete()
+        await deleting.delete_rows(client.store, await reading.run(client.store, second.run_id), [])
+        await client.store.call(NoteScrubbed(1))
+        assert await deleting.scrub(client.store)
+        assert not has(raw(sqlite_store), "GONE")
+        assert not await deleting.scrub(client.store)
 
 
 def test_free_page_that_looks_like_a_trees_spills_into_no_other(tmp_path):

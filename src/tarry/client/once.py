@@ -50,7 +50,10 @@ def _once(
         return codec.decode(codec.encode((yield from _call(driver, function)), what), what)
     used = scope.once_names = scope.once_names or set()
     if name in used:
-        raise UsageError(f"This attempt has already used once({name!r}). Give each its own name.")
+        raise UsageError(
+            f"This attempt has already used once({name!r}). Give different writes different names. "
+            "To try a transaction again, keep the name, and let its error retry the step."
+        )
     used.add(name)
     try:
         return codec.decode(

@@ -12,7 +12,7 @@ from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
-UNSCRUBBED = "unscrubbed"  # counts the deletes whose bytes the files may still hold
+DELETES, SCRUBBED = "deletes", "scrubbed"  # counters: the files may still hold those in between
 _OWNED_BY_A_RUN = (
     *(tables.LogRow, tables.PieceRow, tables.PastLogRow),
     *(tables.PastHookRow, tables.CheckpointRow),
@@ -65,7 +65,7 @@ class Delete(Request[None]):
     run_ids: list[str]
 
     def needs(self, rows: Loaded) -> None:
-        rows.want(tables.CounterRow, UNSCRUBBED)
+        rows.want(tables.CounterRow, DELETES)
         _want_all(rows, self.run_ids)
 
     def apply(self, tx: Tx) -> None:
@@ -75,8 +75,8 @@ class Delete(Request[None]):
                 check_has_ended(root, run)
         for run in going:
             _delete(tx, run)
-        count = tx.get(tables.CounterRow, UNSCRUBBED) or tables.CounterRow(UNSCRUBBED)
-        tx.add(UNSCRUBBED, replace(count, value=count.value + 1))
+        count = tx.get(tables.CounterRow, DELETES) or tables.CounterRow(DELETES)
+        tx.add(DELETES, replace(count, value=count.value + 1))
 
 
 def check_has_ended(root: RunRow, run: RunRow) -> None:
@@ -94,8 +94,8 @@ class NoteScrubbed(Request[None]):
     count: int
 
     def apply(self, tx: Tx) -> None:
-        if (row := tx.get(tables.CounterRow, UNSCRUBBED)) is not None and row.value == self.count:
-            tx.delete(tables.CounterRow, UNSCRUBBED)
+        row = tx.get(tables.CounterRow, SCRUBBED) or tables.CounterRow(SCRUBBED)
+        tx.add(SCRUBBED, replace(row, value=max(row.value, self.count)))
 
 
 class PruneLogs(Request[None]):

@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import time
 from collections.abc import Callable, Container
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 from tarry.errors import StoreError
 from tarry.model.clock import Clock
 from tarry.model.events import FORMAT
-from tarry.store.backend import PATIENCE_SECONDS, LiveWorker
+from tarry.store.backend import LiveWorker
 from tarry.store.failures import NoRoomError, RefusedError
 from tarry.store.outbox.database import Outbox
 from tarry.store.rows import Values
@@ -22,7 +21,6 @@ from tarry.store.sqlite.thread import SqliteThread
 from tarry.store.tx.transaction import Outcome, Transaction
 from tarry.store.waking.doorbell import Doorbell
 
-_SECONDS_BETWEEN_TRIES = 0.1
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE)
 
 
@@ -37,6 +35,7 @@ class Sqlite:
         self.format = FORMAT
         self._writer, self._reader = SqliteThread(path), SqliteThread(path)
         self._cached = statements.RowCache()
+        self._scrubbing = asyncio.Lock()
 
     def another(self) -> "Sqlite":
         return Sqlite(Path(self.name))
@@ -88,20 +87,12 @@ class Sqlite:
         """Commits come one at a time."""
 
     async def scrub(self) -> None:
-        await self._patiently(scrubbing.checkpoint)
-        pages = await asyncio.to_thread(scrubbing.pages_with_remains, self._writer.file.path)
-        await self._patiently(partial(scrubbing.clean, pages))
-
-    async def _patiently(self, job: Callable[[SqliteFile], bool]) -> None:
-        """Other commits go on between the tries."""
-        give_up_at = time.monotonic() + PATIENCE_SECONDS
-        while not await self._writer.call(job):
-            if time.monotonic() > give_up_at:
-                raise StoreError(
-                    f"Another program is reading {self.name}, so what was removed is still in its "
-                    "files. Repeat this once that has ended."
-                )
-            await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
+        async with self._scrubbing:
+            await (thread := SqliteThread(self._writer.file.path)).start()
+            try:
+                await thread.call(scrubbing.scrub)
+            finally:
+                await asyncio.shield(thread.close())
 
     async def close(self) -> None:
         await asyncio.shield(asyncio.gather(self._reader.close(), self._writer.close()))

@@ -16,8 +16,8 @@ class WriteLock:
     Before SQLite 3.51.3, a commit that races another connection's checkpoint can be lost.
     """
 
-    def __init__(self, database: Path) -> None:
-        self.path = database.with_name(f"{database.name}-lock")
+    def __init__(self, database: Path, name: str = "lock") -> None:
+        self.path = database.with_name(f"{database.name}-{name}")
         self._database = database
         self._descriptor: int | None = None
 
