@@ -10,12 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from tarry.errors import StoreError, UsageError
 from tarry.store.outbox import tables
-from tarry.store.sql import Dialect, numbered
+from tarry.store.sql import DIALECTS, PARAMETER, Dialect, numbered
 
 T = TypeVar("T")
 Parameters = dict[str, Any]
 _NO_TABLE = re.compile(r'no such table: tarry_|relation "tarry\.\w+" does not')
-_PARAMETER = re.compile(r":([a-z_]+)")
 
 
 class Statement(NamedTuple):
@@ -96,9 +95,9 @@ def driver_for(connection: Any) -> Driver:
 
 
 def _dialect(name: str) -> Dialect:
-    if name not in ("postgresql", "sqlite"):
+    if name not in DIALECTS:
         raise UsageError(f"An outbox needs PostgreSQL or SQLite, and this database is {name}.")
-    return "sqlite" if name == "sqlite" else "postgres"
+    return DIALECTS[name]
 
 
 def _answer_of(cursor: Any, text: str) -> Any:
@@ -136,11 +135,11 @@ def _psycopg(connection: Any) -> Driver | None:
 
     def execute(text: str, parameters: Parameters) -> Any:
         with psycopg.Cursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            return _answer_of(cursor.execute(_PARAMETER.sub(r"%(\1)s", text), parameters), text)
+            return _answer_of(cursor.execute(PARAMETER.sub(r"%(\1)s", text), parameters), text)
 
     async def execute_async(text: str, parameters: Parameters) -> Any:
         async with psycopg.AsyncCursor(connection, row_factory=psycopg.rows.tuple_row) as cursor:
-            await cursor.execute(_PARAMETER.sub(r"%(\1)s", text), parameters)
+            await cursor.execute(PARAMETER.sub(r"%(\1)s", text), parameters)
             return await cursor.fetchall() if text.startswith("SELECT") else cursor.rowcount
 
     def commits_at_once() -> bool:
@@ -191,7 +190,7 @@ def _django(connection: Any) -> Driver | None:
     def execute(text: str, parameters: Parameters) -> Any:
         with connection.cursor() as cursor:
             cursor.execute(
-                _PARAMETER.sub("%s", text), [*map(parameters.get, _PARAMETER.findall(text))]
+                PARAMETER.sub("%s", text), [*map(parameters.get, PARAMETER.findall(text))]
             )
             return _answer_of(cursor, text)
 

@@ -13,7 +13,7 @@ from tarry.codec.payloads import payload_codec
 from tarry.codec.typed import codec_for
 from tarry.errors import HookDisposedError, TypeValidationError, UsageError
 from tarry.model import durations, limits
-from tarry.model.durations import Duration
+from tarry.model.durations import POST_TTL, Duration
 from tarry.runtime.current import body_for
 from tarry.runtime.definitions import BoundWorkflow
 from tarry.runtime.hook import HookRecord
@@ -136,7 +136,7 @@ class BaseHook:
         self,
         token: str,
         resume_id: str | None = None,
-        ttl: Duration = "7 days",
+        ttl: Duration = POST_TTL,
         start: BoundWorkflow[Any] | None = None,
     ) -> Run[Any] | None:
         """Delivers this payload, or keeps it for the next hook. Returns the token's owner."""

@@ -11,7 +11,7 @@ from tarry.client.runs import start_request
 from tarry.errors import NondeterminismError, StoreError, UsageError
 from tarry.model import ids
 from tarry.model.commands import NewRun, RunTemplate
-from tarry.model.durations import Duration
+from tarry.model.durations import POST_TTL, Duration
 from tarry.runtime import sites
 from tarry.runtime.current import body_or_none
 from tarry.runtime.definitions import BoundWorkflow, Workflow
@@ -57,7 +57,7 @@ class Outbox:
         payload: BaseHook,
         token: str,
         resume_id: str | None = None,
-        ttl: Duration = "7 days",
+        ttl: Duration = POST_TTL,
         start: BoundWorkflow[Any] | None = None,
     ) -> Any:
         """As `payload.post()`. Its `ttl` counts from its delivery."""

@@ -9,6 +9,7 @@ from tarry.errors import UsageError
 from tarry.model.clock import END_OF_TIME, MICROSECOND, SECOND, to_micros
 
 Duration = float | timedelta | str | datetime
+POST_TTL = "7 days"  # unless its sender gives one
 
 _UNITS = {
     spelling: micros

@@ -5,7 +5,8 @@ from tarry.model import bounds
 from tarry.store import listing, reading
 from tarry.store.outbox.database import Outbox
 from tarry.store.rows import RunRow
-from tarry.store.rules.prune import DELETES, SCRUBBED, Delete, NoteScrubbed, check_has_ended
+from tarry.store.rules import counters
+from tarry.store.rules.prune import Delete, NoteScrubbed, check_has_ended
 from tarry.store.store import Store
 
 
@@ -40,12 +41,9 @@ async def delete_rows(store: Store, root: RunRow, outboxes: list[Outbox]) -> Non
 
 async def scrub(store: Store) -> bool:
     """Whether any delete had yet to be cleared from the files."""
-    scrubbed, deletes = await _count(store, SCRUBBED), await _count(store, DELETES)
+    scrubbed = await reading.counter(store, counters.SCRUBBED)
+    deletes = await reading.counter(store, counters.DELETES)
     if scrubbed < deletes:
         await store.backend.scrub()
         await store.call(NoteScrubbed(deletes))
     return scrubbed < deletes
-
-
-async def _count(store: Store, name: str) -> int:
-    return next((value for (value,) in await store.read("counter", name=name)), 0)

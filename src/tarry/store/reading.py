@@ -51,6 +51,10 @@ async def token(store: Store, token: str) -> TokenRow | None:
     return next(iter(await store.rows(TokenRow, "token", token=token)), None)
 
 
+async def counter(store: Store, name: str) -> int:
+    return next((value for (value,) in await store.read("counter", name=name)), 0)
+
+
 async def workers(store: Store) -> list[WorkerRow]:
     return [WorkerRow(*values) for values in await store.read("workers")]
 

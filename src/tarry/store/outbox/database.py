@@ -13,7 +13,7 @@ from tarry.store.outbox import entries, tables
 from tarry.store.outbox.entries import Entry
 from tarry.store.rows import Values
 from tarry.store.secrecy.keys import Keys, MissingKeyError
-from tarry.store.sql import Dialect, as_list, numbered
+from tarry.store.sql import Dialect, as_list, numbered, page
 
 _NOT_TEXT = {"id": "BIGINT", "message": "BYTEA"}
 # SQLite lets any column hold any type.
@@ -25,16 +25,6 @@ _SIZE = " + ".join(
     f"coalesce(octet_length({column}), 0)"
     for column in ("message", "CAST(arguments AS TEXT)", "CAST(payload AS TEXT)")
 )
-_PAGE = f"""
-    SELECT {_COLUMNS} FROM tarry.outbox WHERE {{which}} ORDER BY id LIMIT (
-        SELECT count(*) FROM (
-            SELECT sum(size) OVER (ORDER BY id) - size AS bytes_before FROM (
-                SELECT id, {_SIZE} AS size FROM tarry.outbox
-                WHERE {{which}} ORDER BY id LIMIT :limit
-            ) AS sizes
-        ) AS page WHERE bytes_before < CAST(:bytes AS BIGINT)
-    )
-"""
 # PostgreSQL would make a join of `IN`, in square time if the table was empty when last analysed.
 _AMONG = {
     "sqlite": "IN (SELECT CAST(value AS {kind}) FROM json_each(:{name}))",
@@ -123,8 +113,9 @@ class Outbox:
         return bool(await self._run("SELECT 1 FROM tarry.outbox LIMIT 1"))
 
     async def _page(self, which: str, limit: int, **parameters: Any) -> list[Entry]:
-        most = {"limit": limit, "bytes": bounds.BATCH_BYTES}
-        return [*starmap(Entry, await self._run(_PAGE.format(which=which), **most, **parameters))]
+        query = page(_COLUMNS, "outbox", which, key="id", size=_SIZE)
+        rows = await self._run(query, limit=limit, bytes=bounds.BATCH_BYTES, **parameters)
+        return [*starmap(Entry, rows)]
 
     async def waiting(self, limit: int, but_for: Collection[str] = ()) -> list[Entry]:
         """The first that are there now. One that commits later may come before them."""
@@ -135,10 +126,10 @@ class Outbox:
 
     async def entries(self, which: str = "refusal IS NOT NULL") -> AsyncIterator[Entry]:
         after, which = -(2**63), f"{which} AND id > :after"
-        while page := await self._page(which, bounds.OUTBOX_ENTRIES, after=after):
-            for entry in page:
+        while found := await self._page(which, bounds.OUTBOX_ENTRIES, after=after):
+            for entry in found:
                 yield entry
-            after = page[-1].id
+            after = found[-1].id
 
     async def settle(self, verdicts: Mapping[str, str | None]) -> None:
         """Deletes the entries that were delivered, and gives the others their reasons."""

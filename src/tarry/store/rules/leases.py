@@ -3,14 +3,12 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from tarry.store.rows import CounterRow, RunRow, WorkerRow
-from tarry.store.rules import dispatch, names, releasing
+from tarry.store.rows import RunRow, WorkerRow
+from tarry.store.rules import counters, dispatch, names, releasing
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 from tarry.store.waking.notices import WorkersChanged
-
-_ARRIVALS = "workers"
 
 
 class Renewed(Struct):
@@ -36,7 +34,7 @@ class Renew(Request[Renewed]):
             worker.arrival = before.arrival
         if before is None or before.lease_until <= tx.now or before.workflows != worker.workflows:
             # Under the counter's lock, so whoever sees this arrival has seen all earlier ones.
-            arrivals = tx.get(CounterRow, _ARRIVALS) or tx.add(_ARRIVALS, CounterRow(_ARRIVALS))
+            arrivals = counters.named(tx, counters.ARRIVALS)
             worker.arrival = arrivals.value = arrivals.value + 1
             names.note(tx, worker.workflow_names())
         tx.add(worker.id, worker)

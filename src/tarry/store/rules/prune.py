@@ -2,17 +2,14 @@
 
 from collections.abc import Container
 
-from msgspec.structs import replace
-
 from tarry.errors import EntityConflictError
 from tarry.store import rows as tables
 from tarry.store.rows import RunRow
-from tarry.store.rules import scheduling, starting, work
+from tarry.store.rules import counters, scheduling, starting, work
 from tarry.store.tx.loaded import Loaded
 from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
 
-DELETES, SCRUBBED = "deletes", "scrubbed"  # counters: the files may still hold those in between
 _OWNED_BY_A_RUN = (
     *(tables.LogRow, tables.PieceRow, tables.PastLogRow),
     *(tables.PastHookRow, tables.CheckpointRow),
@@ -65,7 +62,7 @@ class Delete(Request[None]):
     run_ids: list[str]
 
     def needs(self, rows: Loaded) -> None:
-        rows.want(tables.CounterRow, DELETES)
+        rows.want(tables.CounterRow, counters.DELETES)
         _want_all(rows, self.run_ids)
 
     def apply(self, tx: Tx) -> None:
@@ -75,8 +72,7 @@ class Delete(Request[None]):
                 check_has_ended(root, run)
         for run in going:
             _delete(tx, run)
-        count = tx.get(tables.CounterRow, DELETES) or tables.CounterRow(DELETES)
-        tx.add(DELETES, replace(count, value=count.value + 1))
+        counters.named(tx, counters.DELETES).value += 1
 
 
 def check_has_ended(root: RunRow, run: RunRow) -> None:
@@ -94,8 +90,8 @@ class NoteScrubbed(Request[None]):
     count: int
 
     def apply(self, tx: Tx) -> None:
-        row = tx.get(tables.CounterRow, SCRUBBED) or tables.CounterRow(SCRUBBED)
-        tx.add(SCRUBBED, replace(row, value=max(row.value, self.count)))
+        scrubbed = counters.named(tx, counters.SCRUBBED)
+        scrubbed.value = max(scrubbed.value, self.count)
 
 
 class PruneLogs(Request[None]):

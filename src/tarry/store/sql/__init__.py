@@ -18,6 +18,9 @@ from tarry.model.events import FORMAT
 from tarry.store.rows import TABLES, Row
 
 Dialect = Literal["sqlite", "postgres"]
+# By the names that Django and SQLAlchemy give them.
+DIALECTS: dict[str, Dialect] = {"postgresql": "postgres", "sqlite": "sqlite"}
+PARAMETER = re.compile(r"(?<![:\w]):([a-z_]+)")
 _FOLDER = Path(__file__).parent
 _SPELLINGS = {
     "sqlite": {
@@ -70,18 +73,22 @@ def queries(dialect: Dialect, format: int = FORMAT) -> dict[str, Query]:
 
 
 def _page_of(table: type[Row]) -> str:
-    """Rows in the order of their keys, up to the first that reaches `bytes`."""
     key = table.__struct_fields__[: table.key_width]
     columns, after = ", ".join(key), ", ".join(f":after_{column}" for column in key)
-    rows = f"FROM tarry.{table.table} WHERE ({columns}) > ({after}) ORDER BY {columns}"
     hints = get_type_hints(table)
     blobs = [each for each in table.__struct_fields__ if hints[each] in (bytes, bytes | None)]
     size = " + ".join(["0", *(f"coalesce(length({column}), 0)" for column in blobs)])
+    return page("*", table.table, f"({columns}) > ({after})", key=columns, size=size)
+
+
+def page(columns: str, table: str, which: str, *, key: str, size: str) -> str:
+    """At most `:limit` rows in the order of their keys, up to the first that reaches `:bytes`."""
+    rows = f"FROM tarry.{table} WHERE {which} ORDER BY {key}"
     return f"""
-        SELECT * {rows} LIMIT (
+        SELECT {columns} {rows} LIMIT (
             SELECT count(*) FROM (
-                SELECT sum(row_size) OVER (ORDER BY {columns}) - row_size AS bytes_before
-                FROM (SELECT {columns}, {size} AS row_size {rows} LIMIT :limit) AS sizes
+                SELECT sum(row_size) OVER (ORDER BY {key}) - row_size AS bytes_before
+                FROM (SELECT {key}, {size} AS row_size {rows} LIMIT :limit) AS sizes
             ) AS page WHERE bytes_before < CAST(:bytes AS BIGINT)
         )
     """
@@ -89,10 +96,9 @@ def _page_of(table: type[Row]) -> str:
 
 @cache
 def numbered(text: str, dialect: Dialect) -> Query:
-    pattern = re.compile(r"(?<![:\w]):([a-z_]+)")
-    names = list(dict.fromkeys(pattern.findall(text)))
+    names = list(dict.fromkeys(PARAMETER.findall(text)))
     mark = "?" if dialect == "sqlite" else "$"
-    return Query(pattern.sub(lambda m: f"{mark}{names.index(m[1]) + 1}", text).strip(), names)
+    return Query(PARAMETER.sub(lambda m: f"{mark}{names.index(m[1]) + 1}", text).strip(), names)
 
 
 def migration(dialect: Dialect, since: int, upto: int = FORMAT) -> list[str]:

@@ -66,8 +66,8 @@ SELECT token, seq FROM tarry.held WHERE expires_at <= :now ORDER BY expires_at L
 -- name: workers
 SELECT * FROM tarry.workers ORDER BY started_at, id;
 
--- name: last_arrival
-SELECT value FROM tarry.counters WHERE name = 'workers';
+-- name: counter
+SELECT value FROM tarry.counters WHERE name = :name;
 
 -- name: leased_workers
 SELECT id, host, pid FROM tarry.workers WHERE lease_until > :now ORDER BY started_at, id;

@@ -71,9 +71,6 @@ SELECT run_id FROM tarry.resumes WHERE token = :token AND resume_id = :resume_id
 -- name: past_logs_ended
 SELECT * FROM tarry.past_logs WHERE ended_at < :before ORDER BY ended_at LIMIT :limit;
 
--- name: counter
-SELECT value FROM tarry.counters WHERE name = :name;
-
 -- name: runs_absent
 SELECT w.value FROM json_each(:runs) AS w
 WHERE (SELECT 1 FROM tarry.runs WHERE id = w.value COLLATE "C") IS NULL;

@@ -15,6 +15,7 @@ from tarry.model.permits import Terms
 from tarry.runtime.definitions import Workflow
 from tarry.store import reading
 from tarry.store.rows import Plan, WorkerRow
+from tarry.store.rules import counters
 from tarry.store.rules.limiting import DeclareLimit
 from tarry.store.rules.scheduling import DeclareSchedule
 from tarry.store.store import Store
@@ -63,7 +64,7 @@ class Declarations:
         store, is_gone = self._store, self._store.backend.doorbell.is_gone
         self._declared_as_of, self._declared_at = self._state(), store.loop.time()
         try:
-            last = max([0, *(value for (value,) in await store.read("last_arrival"))])
+            last = await reading.counter(store, counters.ARRIVALS)
             workers, now = await reading.workers(store), store.clock.now()
             live = [
                 each

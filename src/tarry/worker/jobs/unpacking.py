@@ -22,7 +22,7 @@ from tarry.store.rules.starting import Start
 from tarry.store.secrecy.keys import Keys
 
 Known = Mapping[str, Workflow[..., Any]]
-_KEEP = durations.parse("7 days")
+_KEEP = durations.parse(durations.POST_TTL)
 
 
 def request_for(entry: Entry, keys: Keys, workflows: Known, now: int) -> Start | Send:

@@ -5,13 +5,11 @@ from typing import Any
 from django.db import migrations
 
 from tarry.store.outbox import tables
-from tarry.store.sql import Dialect
-
-_DIALECTS: dict[str, Dialect] = {"postgresql": "postgres", "sqlite": "sqlite"}
+from tarry.store.sql import DIALECTS
 
 
 def create(apps: Any, editor: Any) -> None:
-    if (dialect := _DIALECTS.get(editor.connection.vendor)) is not None:
+    if (dialect := DIALECTS.get(editor.connection.vendor)) is not None:
         with editor.connection.cursor() as cursor:
             cursor.execute(tables.EXIST[dialect])
             for statement in () if cursor.fetchall() else tables.creating(dialect):
