@@ -72,10 +72,12 @@ from tarry.runtime.api import (
     now,
     patched,
     random,
+    set_state,
     sleep,
     time_ns,
     uuid4,
 )
+from tarry.runtime.closures import run_step
 from tarry.runtime.current import StepInfo, WorkflowInfo
 from tarry.runtime.definitions import Step, Workflow, Workflows
 from tarry.runtime.references import workflow_ref
@@ -159,9 +161,11 @@ __all__ = [
     "read_stream",
     "register_serializable",
     "remove_attributes",
+    "run_step",
     "schedule",
     "serializable",
     "set_attributes",
+    "set_state",
     "set_webhook_url",
     "sleep",
     "start",

@@ -43,6 +43,7 @@ async def child(marker: str) -> str:
 @wf.workflow
 async def customer(marker: str, token: str, is_first: bool = True) -> str:
     if is_first:
+        tarry.set_state(f"{marker}-state")
         async with Note.wait(token, metadata=f"{marker}-past"):
             written = await write(f"{marker}-argument", large(marker))
         with suppress(tarry.WorkflowRunFailedError):

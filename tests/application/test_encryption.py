@@ -24,7 +24,7 @@ from tests.support.waiting import result, until, until_logged, until_status
 
 OLD, NEW = new_key(), new_key()
 KINDS = ("argument", "large", "chunk", "checkpoint", "error", "result", "child", "past", "metadata")
-KINDS += ("post", "ask", "reply", "held", "plan", "pause", "cancel", "mail", "queued")
+KINDS += ("post", "ask", "reply", "held", "plan", "pause", "cancel", "mail", "queued", "state")
 
 waiting = tarry.Workflows()
 
@@ -63,6 +63,7 @@ async def check_goes_on(store, run, encryption_keys):
         await run.unpause()
         assert "MARK-argument-checkpoint" in await result(run)
         assert [chunk[-1] async for chunk in run.readable()] == ["1", "2"]
+        assert await run.state() == "MARK-state"
         await Note("MARK-mail").resume("t asks", resume_id="last")
         with pytest.raises(tarry.HookResumeConflictError):
             await Note("another").resume("t asks", resume_id="last")

@@ -23,8 +23,8 @@ PUBLIC = """
     WorkflowWritable Workflows connect connect_sync continue_as_new deliver get_hook_by_token
     get_run get_schedule get_step_metadata get_workflow_metadata get_writable heartbeat in_workflow
     is_replaying list_runs list_schedules logger now once outbox patched random
-    read_stream register_serializable remove_attributes schedule serializable set_attributes
-    set_webhook_url sleep start time_ns uuid4 webhook workflow_ref
+    read_stream register_serializable remove_attributes run_step schedule serializable
+    set_attributes set_state set_webhook_url sleep start time_ns uuid4 webhook workflow_ref
 """
 
 

@@ -238,3 +238,47 @@ async def test_an_ask_is_told_of_a_payload_that_is_skipped_late(wf, worker, stor
                     await until(lambda: other.store.commits == 2)
             with pytest.raises(tarry.TypeValidationError, match="skipped"):
                 await asking
+
+
+async def test_ask_waits_for_its_hook(wf, worker):
+    @wf.workflow
+    async def flow() -> None:
+        await Note.wait("go")
+        hook = Note.wait("a")
+        hook.reply(note := await hook, note.text * 2)
+
+    async with worker():
+        await started(flow)
+        with pytest.raises(tarry.HookNotFoundError):
+            await Note("x").ask("a", wait="20ms")
+        asking = asyncio.ensure_future(Note("x").ask("a", wait=20))
+        await Note().resume("go")
+        assert await asking == "xx"
+
+
+async def test_askers_start_one_run_between_them(wf, worker):
+    @wf.workflow
+    async def counter(token: str) -> None:
+        await tarry.sleep("10ms")
+        count = 0
+        async for note in (hook := Note.wait(token)):
+            hook.reply(note, count := count + 1)
+
+    def ask(name):
+        return Note().ask("c", timeout=20, resume_id=name, start=counter.bind("c"))
+
+    async with worker():
+        counts = await asyncio.gather(*map(ask, "abcde"))
+        assert sorted(counts) == [1, 2, 3, 4, 5]
+        assert await ask("a") == counts[0]
+        assert len([info async for info in tarry.list_runs()]) == 1
+
+
+async def test_an_asker_is_told_if_the_run_that_it_started_never_claims_the_token(wf, worker):
+    @wf.workflow
+    async def forgetful() -> None:
+        await tarry.sleep("10ms")
+
+    async with worker():
+        with pytest.raises(tarry.HookDisposedError):
+            await Note().ask("c", timeout=20, start=forgetful.bind())

@@ -86,6 +86,8 @@ def _facts(summary: runs.Summary) -> Iterator[tuple[str, Cell]]:
     yield "Arguments", as_text(summary.arguments)
     if run.status == "completed":
         yield "Result", as_text(summary.result)
+    if summary.state is not None:
+        yield "State", as_text(summary.state)
     if error := summary.error:
         yield from [("Error", f"{error['type']}: {error['message']}"), ("Code", run.error_code)]
     yield "Cancelled as", summary.cancel_reason

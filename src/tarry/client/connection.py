@@ -114,8 +114,8 @@ class Client:
         if self.supervisor is not None:
             self.supervisor.outfitter.place(start)
 
-    def waiting_for(self, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
-        """Marks work that may need time to pass. A test environment skips that time."""
+    def waiting_for(self, run_id: str, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
+        """Marks a wait for a run, which may need time to pass. A test environment skips it."""
         return work
 
 

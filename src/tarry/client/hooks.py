@@ -154,6 +154,8 @@ class BaseHook:
         resume_id: str | None = None,
         *,
         type: type[T],
+        wait: Duration | None = None,
+        start: BoundWorkflow[Any] | None = None,
     ) -> T: ...
     @overload
     async def ask(
@@ -162,6 +164,9 @@ class BaseHook:
         timeout: Duration | None = None,
         resume_id: str | None = None,
         type: Any = None,
+        *,
+        wait: Duration | None = None,
+        start: BoundWorkflow[Any] | None = None,
     ) -> Any: ...
     async def ask(
         self,
@@ -169,11 +174,20 @@ class BaseHook:
         timeout: Duration | None = None,
         resume_id: str | None = None,
         type: Any = None,
+        *,
+        wait: Duration | None = None,
+        start: BoundWorkflow[Any] | None = None,
     ) -> Any:
-        """Delivers this payload, and waits for the workflow's `hook.reply()`."""
-        send = _request(self, token, resume_id)
-        limit = None if timeout is None else durations.parse(timeout)
+        """Delivers this payload, and waits for the workflow's `hook.reply()`.
+
+        `wait` is as in `resume()`, and `start` as in `post()`.
+        """
         client = connection.current()
+        if start is None:
+            send = sending.with_wait(_request(self, token, resume_id), wait)
+        else:
+            send = post_request(self, token, resume_id, POST_TTL, start, connection.now())
+        limit = None if timeout is None else durations.parse(timeout)
         answer = await client.run(sending.ask(client, send, limit))
         if not answer:
             raise TypeValidationError(
@@ -189,13 +203,13 @@ def _check_class(cls: Any) -> None:
 
 def post_request(
     payload: BaseHook,
-    token: str,
+    token: str | Hook,
     resume_id: str | None,
     ttl: Duration,
     start: BoundWorkflow[Any] | None,
     now: int,
 ) -> Send:
-    send = _request(payload, limits.check_name("token", token), resume_id, now)
+    send = _request(payload, token.token if isinstance(token, Hook) else token, resume_id, now)
     send.keep = durations.parse(ttl)
     if start is not None:
         if not isinstance(start, BoundWorkflow):

@@ -30,6 +30,7 @@ from tarry.store.tx.request import Request
 from tarry.store.waking.notices import RunLeft
 
 P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 _REASON_BYTES = 4096
 
@@ -61,6 +62,15 @@ class Run(Generic[T]):
     async def info(self) -> RunInfo:
         return await on_client(_info, self.run_id)
 
+    @overload
+    async def state(self, type: type[S]) -> S | None: ...
+    @overload
+    async def state(self, type: Any = None) -> Any: ...
+    async def state(self, type: Any = None) -> Any:
+        """What the body last gave to `set_state()`, or None."""
+        stored = await on_client(_state, self.run_id)
+        return None if stored is None else codec_for(type).decode(stored, "the run's state")
+
     async def _inspect(self) -> RunState:
         if body_or_none():
             return await perform(Inspect(self.run_id), run_id=self.run_id)
@@ -74,7 +84,7 @@ class Run(Generic[T]):
             result = await perform(AwaitRun(self.run_id), run_id=self.run_id)
         else:
             client = connection.current()
-            ending = await client.run(client.waiting_for(_ending(client, self.run_id)))
+            ending = await client.run(client.waiting_for(self.run_id, _ending(client, self.run_id)))
             if not isinstance(ending, events.RunCompleted):
                 raise endings.error_of(self.run_id, ending)
             result = ending.result
@@ -156,6 +166,10 @@ def _checked(reason: str | None) -> str | None:
 
 async def _row(client: Client, run_id: str) -> RunRow:
     return await reading.run(client.store, run_id)
+
+
+async def _state(client: Client, run_id: str) -> bytes | None:
+    return await reading.state(client.store, run_id)
 
 
 async def _events(client: Client, run_id: str) -> list[AnyEvent]:

@@ -56,8 +56,13 @@ def request(
     return send
 
 
-async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
+def with_wait(request: Send, wait: Duration | None) -> Send:
     request.wait = None if wait is None or request.hook_id else durations.parse(wait)
+    return request
+
+
+async def send(request: Send, wait: Duration | None = None) -> HookInfo | None:
+    with_wait(request, wait)
     if body := body_or_none():
         return await _send_durably(body, request)
     client = connection.current()
@@ -150,7 +155,7 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
     request.asks = True
     with store.switchboard.watch((Replied, Replied.key_for(token, resume_id))) as watch:
         hook = await _send(client, request)
-        if hook is None or not hook.hook_id:
+        if hook is None:
             raise HookNotFoundError(token)
         watch.also((TokenChanged, TokenChanged.key_for(token)), (RunLeft, hook.run_id))
         async with asyncio.timeout(seconds):

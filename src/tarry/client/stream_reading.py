@@ -126,7 +126,7 @@ class StreamReader(AsyncGenerator[T, None]):
         ):
             await client.run(self._check_chunks(store))
         if not self._chunks:
-            await client.run(client.waiting_for(self._wait_for_chunks(store)))
+            await client.run(client.waiting_for(self._run_id, self._wait_for_chunks(store)))
         if not self._chunks:
             raise StopAsyncIteration
         seq, data = self._chunks.popleft()

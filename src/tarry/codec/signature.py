@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from msgspec import Raw, msgpack
-from typing_extensions import Format
+from typing_extensions import Format, get_annotations
 
 from tarry.codec import annotations, comparing, decoding, format_1, wire
 from tarry.codec.typed import Codec
@@ -54,6 +54,19 @@ def _has_own_leading_parameter(wrapper: Any) -> bool:
         each.kind < _Parameter.VAR_POSITIONAL and name != inner
         for (name, each), inner in zip(own.items(), _declared(wrapper).parameters, strict=False)
     )
+
+
+def result_annotation(function: Any) -> Any:
+    """None if it has none, or a decorator may return something else."""
+    *outer, innermost = layers(function)
+    if isinstance(innermost, type):
+        return innermost
+    if not inspect.isfunction(innermost) or any(hasattr(each, "__wrapped__") for each in outer):
+        return None
+    declared = get_annotations(innermost, format=Format.FORWARDREF).get("return")
+    if declared is None or isinstance(declared, type):
+        return declared
+    return annotations.resolve(declared, innermost.__globals__, {})
 
 
 class Signature:

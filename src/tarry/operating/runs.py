@@ -40,6 +40,7 @@ class Summary(Struct):
     run: RunView
     arguments: Any
     result: Any
+    state: Any
     error: dict[str, Any] | None  # type, message and traceback
     stall: holds.StallView | None
     pause: holds.PauseView | None
@@ -78,6 +79,7 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
     inbox_count = run.mail_end - run.mail_taken
     fitting = max(1, min(LISTED, _TAIL_BYTES * inbox_count // max(1, run.mail_bytes)))
     mail = await store.rows(MailRow, "mail_of_run", run_id=run.id, limit=fitting)
+    state = await reading.state(store, run.id) if run.extras().has_state else None
     ending = tail[-1] if isinstance(tail[-1], events.RunEnded) else None
     stall = run.extras().stall if run.status == "stalled" else None
     failure = getattr(ending or stall, "failure", None)
@@ -85,6 +87,7 @@ async def summary(store: Store, run: RunRow, *, brief: bool = False) -> Summary:
         RunView.of(run),
         display(getattr(created, "arguments", None), brief=brief),
         display(getattr(ending, "result", None), brief=brief),
+        display(state, brief=brief),
         failure and display_failure(failure),
         holds.stall_of(run),
         holds.pause_of(run),

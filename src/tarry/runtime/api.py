@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from tarry import logs
-from tarry.codec import homes
+from tarry.codec import encoding, homes
 from tarry.errors import ContextError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
@@ -49,6 +49,11 @@ def patched(name: str) -> bool:
 async def continue_as_new(*args: Any, **kwargs: Any) -> NoReturn:
     """Starts the workflow over with these arguments and a fresh log, as the same run."""
     await body_for("tarry.continue_as_new()").continue_as_new(args, kwargs)
+
+
+def set_state(value: Any) -> None:
+    """Sets what `run.state()` gives. It is stored with the next flush, and is not in the log."""
+    body_for("tarry.set_state()").state = encoding.encode(value, "the state")
 
 
 def in_workflow() -> bool:

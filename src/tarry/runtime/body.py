@@ -16,6 +16,7 @@ from tarry.runtime.calls import StoreCalls
 from tarry.runtime.choosing import Chooser
 from tarry.runtime.hooks import Hooks, TokenMaker
 from tarry.runtime.journal import Journal
+from tarry.runtime.loop import refusals
 from tarry.runtime.loop.event_loop import Loop
 from tarry.runtime.loop.futures import Handle, Task
 from tarry.runtime.loop.unwinding import Dropped
@@ -33,7 +34,7 @@ class Body:
 
     __slots__ = (
         *("_generators", "_main", "_outcome", "calls", "choices", "created", "hooks", "journal"),
-        *("slip", "steps", "timers", "workflow"),
+        *("slip", "state", "steps", "timers", "workflow"),
     )
 
     def __init__(
@@ -59,6 +60,7 @@ class Body:
         self._main: Task | None = None
         self._outcome: events.Ending | events.RunContinued | None = None
         self.slip: slips.Slip | None = None
+        self.state: bytes | None = None
 
     @property
     def ending(self) -> events.Ending | events.RunContinued | None:
@@ -129,13 +131,17 @@ class Body:
             self._run()
 
     def _run(self, first: Callable[[], object] | None = None, *, is_sure: bool = False) -> None:
+        loop = self.journal.loop
         try:
             if first is not None and is_sure:
-                self.journal.loop.deliver_cancel(first)
+                loop.deliver_cancel(first)
                 first = None
-            self.journal.loop.run(first)
+            loop.run(first)
             if self._main is not None and self._main.done() and not self.journal.finished:
                 self._finish(self._main)
+            if loop.refusal is not None and self.journal.format > 1:
+                loop.wind_down()
+                self._end_with(endings.failed(loop.refusal))
         except NondeterminismError as error:  # it spins
             self._end_with(endings.failed(error))
 
@@ -206,6 +212,12 @@ class Body:
 
     def starting_task(self) -> None:
         self.journal.note_failure_in_hand()
+
+    def using_a_thread(self) -> None:
+        loop = self.journal.loop
+        loop.refuse_if_closed()
+        if self.journal.format > 1:  # format 1 let pass what its loop did not see
+            raise loop.refused(refusals.belongs_in_a_step("uses a thread"))
 
     def task_failed(self, error: BaseException) -> None:
         self.journal.warn("task_error_not_retrieved", error=type(error).__name__)

@@ -14,7 +14,7 @@ from tarry.errors import ContextError
 from tarry.model.clock import to_datetime
 from tarry.runtime.body import Body
 from tarry.runtime.journal import Journal
-from tarry.runtime.loop.event_loop import running
+from tarry.runtime.loop.threads import running
 
 
 @dataclass(frozen=True)

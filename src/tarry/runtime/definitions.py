@@ -43,6 +43,8 @@ Q = ParamSpec("Q")
 T = TypeVar("T")
 AroundStep = Callable[[StepInfo], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 _TERMS = {"concurrency", "rate"}
+_STEP_OPTIONS = {*inspect.getfullargspec(StepSpec).kwonlyargs}
+_STEP_OPTIONS -= {"aliases", "around", "in_class_body", "address", "context"}
 Lifespan = Callable[[], AbstractAsyncContextManager[Any]]
 
 
@@ -283,12 +285,12 @@ class Workflows:
         self, kind: Any, registry: dict[str, Any], options: dict[str, Any]
     ) -> Callable[[Any], Any]:
         what, name = kind.__name__.lower(), options.pop("name", None)
-        aliases = _check_aliases(what, options.pop("aliases", ()))
+        aliases = check_aliases(what, options.pop("aliases", ()))
         # Annotations kept as text may name classes that are local to the defining function.
         frame = sys._getframe(2)
         scope = {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
         if kind is Step:
-            _check_step_options("A step", options)
+            check_step_options("A step", options)
             options |= {"in_class_body": "__qualname__" in scope, "around": self._around_step}
 
         def register(function: Any) -> Any:
@@ -313,6 +315,8 @@ class Workflows:
             )
             registry[own] = kind(function, own, self.namespace, signature, aliases=aliases, **given)
             self._origins[what, own] = origin
+            if kind is Workflow:
+                self._share_settings(registry[own])
             if isinstance(earlier, Workflow):
                 earlier.replaced_by = registry[own]
             return registry[own]
@@ -322,16 +326,16 @@ class Workflows:
     def _with_defaults(
         self, options: dict[str, Any], function: Any, signature: Signature, frame: FrameType
     ) -> dict[str, Any]:
-        given = self._step_defaults | options
-        # A step has its own limit or a shared one, and its choice goes before a default.
-        for chosen, displaced in ({"limit"}, _TERMS), (_TERMS, {"limit"}):
-            if any(options.get(name) is not None for name in chosen):
-                given = {k: v for k, v in given.items() if k in options or k not in displaced}
+        given = with_defaults(self._step_defaults, options)
         if given.get("process"):
             given["address"] = address = Address.of(function, frame)
             if address is None or is_method(function, signature, given["in_class_body"]):
                 given["process"] = options.get("process", False)  # a default applies where it can
         return given
+
+    def _share_settings(self, workflow: WorkflowSpec) -> None:
+        workflow.step_defaults, workflow.around_step = self._step_defaults, self._around_step
+        workflow.family = next(iter(self.workflows))
 
     def _claim_names(self, what: str, own: str, aliases: tuple[str, ...]) -> None:
         for name in (own, *aliases):
@@ -356,7 +360,7 @@ def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(defaults, Mapping):
         raise UsageError(f"step_defaults takes a dict of step options, not {defaults!r:.80}.")
     if defaults:
-        _check_step_options("step_defaults", defaults)
+        check_step_options("step_defaults", defaults)
 
         async def sample() -> None: ...
 
@@ -365,13 +369,18 @@ def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     return dict(defaults)
 
 
-def _check_step_options(what: str, options: Mapping[str, Any]) -> None:
-    if options:
-        parameters = inspect.signature(StepSpec).parameters.values()
-        known = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-        known -= {"aliases", "around", "in_class_body", "address"}
-        for name in options.keys() - known:
-            raise UsageError(f"{what} has no option {name!r}: {', '.join(sorted(known))}.")
+def with_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    given = {**defaults, **options}
+    # A step has its own limit or a shared one, and its choice goes before a default.
+    for chosen, displaced in ({"limit"}, _TERMS), (_TERMS, {"limit"}):
+        if defaults and any(options.get(name) is not None for name in chosen):
+            given = {k: v for k, v in given.items() if k in options or k not in displaced}
+    return given
+
+
+def check_step_options(what: str, options: Mapping[str, Any]) -> None:
+    for name in options.keys() - _STEP_OPTIONS:
+        raise UsageError(f"{what} has no option {name!r}: {', '.join(sorted(_STEP_OPTIONS))}.")
 
 
 def _check_around(given: Iterable[AroundStep]) -> tuple[AroundStep, ...]:
@@ -387,7 +396,7 @@ def _check_around(given: Iterable[AroundStep]) -> tuple[AroundStep, ...]:
     return listed
 
 
-def _check_aliases(what: str, aliases: Iterable[str]) -> tuple[str, ...]:
+def check_aliases(what: str, aliases: Iterable[str]) -> tuple[str, ...]:
     if not isinstance(aliases, Iterable):
         raise UsageError(f"aliases takes names, as in aliases=['old_name'], not {aliases!r:.80}.")
     listed = [aliases] if isinstance(aliases, str) else aliases  # ("old") is no tuple

@@ -58,7 +58,7 @@ def apply(body: Body, event: events.AnyEvent, is_new: bool) -> None:
         if body.slip is not None and not body.slip.has_begun:
             raise cannot_begin(body.journal.run_id, body.slip) from None
         raise diverged(body.journal.run_id, event, mismatch, _where(body, mismatch.site)) from None
-    if body.journal.loop.ready or body.journal.frozen:
+    if (loop := body.journal.loop).ready or loop.refusal or body.journal.frozen:
         body.go_on()
 
 

@@ -13,7 +13,7 @@ from tarry.model.inbox import Message
 from tarry.runtime import handlers
 from tarry.runtime.body import Body
 from tarry.runtime.hooks import TokenMaker
-from tarry.runtime.loop import internals
+from tarry.runtime.loop import internals, threads
 from tarry.runtime.misfits import Misfit
 from tarry.runtime.slips import Slip
 from tarry.runtime.specs import WorkflowSpec
@@ -61,6 +61,7 @@ class Output(Struct, gc=False):
     buffered_bytes: int = 0
     unread_posts: dict[str, int] | None = None  # among those, by the id of the hook
     choices: Choices = NO_CHOICES
+    state: bytes | None = None  # the latest that it has set
 
 
 class Machine:
@@ -86,6 +87,7 @@ class Machine:
     ) -> None:
         """The log has `stored` events, and an earlier machine ran on the first `applied`."""
         internals.check()
+        threads.guard()
         self._body = Body(workflow, run_id, created, stored, applied, choices, make_token)
         self._facts: list[AnyEvent] = []
 
@@ -99,11 +101,15 @@ class Machine:
         output = Output(
             body.created, body.steps.open, body.steps.bound, body.hooks.tally.asked_about
         )
-        if isinstance(given, News):
-            self._take_in(given, output)
-        else:
-            for event in given:
-                handlers.apply(body, event, False)
+        journal.loop.is_attended = True
+        try:
+            if isinstance(given, News):
+                self._take_in(given, output)
+            else:
+                for event in given:
+                    handlers.apply(body, event, False)
+        finally:
+            journal.loop.is_attended = False
         output.started_at, output.applied = journal.started_at, journal.position
         if journal.finished or journal.cancel is not None:
             output.saw_cancel = journal.cancel is not None
@@ -155,7 +161,7 @@ class Machine:
         if tally.buffered:
             output.buffered, output.buffered_bytes = tally.buffered, tally.buffered_bytes
             output.unread_posts = tally.unread_posts.copy() or None
-        output.choices = body.choices.made
+        output.choices, output.state = body.choices.made, body.state
 
     def _merge(self, news: News, output: Output) -> None:
         """Applies messages, outcomes and timers in the order that they happened."""

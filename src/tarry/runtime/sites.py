@@ -2,32 +2,48 @@
 
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from inspect import unwrap
 from types import FrameType
 from typing import Any
 
 _MACHINERY = ("tarry", "asyncio", "contextlib")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + "/", "<frozen ")
+_CONDUITS = ("anyio", "threading", "concurrent", "multiprocessing")
 UNKNOWN = "an unknown line"
 
 
+@lru_cache(maxsize=4096)
 def is_library(filename: str) -> bool:
     is_installed = "/site-packages/" in filename or "/dist-packages/" in filename
     return is_installed or filename.startswith(_STANDARD_LIBRARY)
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _MACHINERY
+    return package_of(frame) not in _MACHINERY
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """From that frame out to the body's loop."""
+    while frame is not None and frame.f_code.co_qualname != "Loop._run_ready":
+        yield frame
+        frame = frame.f_back
 
 
 def caller() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_qualname != "Loop._run_ready":
-        if _is_users(frame):
-            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        frame = frame.f_back
-    return UNKNOWN
+    """The user's line, or a library's if the task has none."""
+    site = UNKNOWN
+    for frame in filter(_is_users, stack(sys._getframe(1))):
+        if not is_library(name := frame.f_code.co_filename):
+            return f"{name}:{frame.f_lineno}"
+        if site == UNKNOWN and package_of(frame) not in _CONDUITS:
+            site = f"{name}:{frame.f_lineno}"
+    return site
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> str:

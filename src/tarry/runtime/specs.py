@@ -1,12 +1,15 @@
 """What the engine knows of a step or a workflow: its function, its name and its settings."""
 
+import copy
 import functools
 import inspect
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from contextvars import Context
 from dataclasses import replace
-from types import EllipsisType, MethodType
-from typing import Any, NamedTuple, Protocol
+from types import EllipsisType, MappingProxyType, MethodType
+from typing import Any, NamedTuple, Protocol, Self
 
+from tarry.codec import wire
 from tarry.codec.signature import Args, Signature, layers
 from tarry.codec.wrapped import Spelling, Wrapped
 from tarry.errors import TarryError, UsageError
@@ -60,12 +63,28 @@ class _InFormat1(NamedTuple):
         return is_same or self.today.same_call(recorded, current)
 
 
+class _NoArguments:
+    """A closure's call. What it has captured is not stored, and so is not compared."""
+
+    def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
+        return (), {}
+
+    def same_call(self, recorded: bytes, current: bytes) -> bool:
+        return True
+
+
+CLOSURE_CALL = _NoArguments(), wire.pack({})
+
+
 def needs_its_body(form: CallForm) -> bool:
-    return isinstance(form.today if isinstance(form, _InFormat1) else form, _OnObject)
+    today = form.today if isinstance(form, _InFormat1) else form
+    return isinstance(today, _OnObject | _NoArguments)
 
 
 def arguments_by_name(form: CallForm, data: bytes) -> dict[str, Any]:
     today = form.today if isinstance(form, _InFormat1) else form
+    if isinstance(today, _NoArguments):
+        return {}
     if isinstance(today, _OnObject):
         return {today.name: today.receiver} | arguments_by_name(today.rest, data)
     signature = today.signature if isinstance(today, Spelling) else today
@@ -102,6 +121,11 @@ def _pass_for(definition: Any, function: Any, name: str, *, is_async: bool) -> N
             vars(definition).setdefault(attribute, value)
 
 
+def _source_of(function: Any) -> object:
+    """The same for a definition and one that replaces it."""
+    return getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+
+
 def is_async(function: Any) -> bool:
     """Of the first layer that is a function: a plain wrapper may block before it gives way."""
     first = next((each for each in layers(function) if inspect.isfunction(each)), function)
@@ -121,6 +145,7 @@ class StepSpec:
         aliases: Sequence[str] = (),
         in_class_body: bool = False,
         address: Address | None = None,
+        context: Context | None = None,
         around: Sequence[Callable[[Any], Any]] = (),
         max_retries: int | EllipsisType | None = ...,
         retry_for: Duration | None = None,
@@ -145,7 +170,10 @@ class StepSpec:
         self.full_names = tuple(_qualify(namespace, each) for each in self.names)
         self.full_name = self.full_names[0]
         self.signature = signature
-        self.is_in_class = is_method(function, signature, in_class_body)
+        self.context = context  # the body's, if this was made by `run_step`
+        self.is_in_class = context is None and is_method(function, signature, in_class_body)
+        self.may_need_body = self.is_in_class or context is not None
+        self.source: object = _source_of(function)
         self._takes_self = self.is_in_class and [*signature.parameters][:1] in (["self"], ["cls"])
         self._wrapped: dict[Signature, Wrapped] = {}
         self.around = around
@@ -255,6 +283,10 @@ def is_method(function: Any, signature: Signature, in_class_body: bool) -> bool:
 
 class WorkflowSpec:
     replaced_by: "WorkflowSpec | None" = None  # once its module or cell has run again
+    # Of its set, for the steps that `run_step` makes.
+    step_defaults: Mapping[str, Any] = MappingProxyType({})
+    around_step: Sequence[Callable[[Any], Any]] = ()
+    family: object = None
 
     def __init__(
         self,
@@ -279,6 +311,7 @@ class WorkflowSpec:
         self.names = tuple(_qualify(namespace, each) for each in (name, *aliases))
         self.namespace = namespace or ""
         self.on_failure = on_failure
+        self.source = _source_of(function)
         self.signature = signature
         self.timing = None if cron is None else crons.by_cron(cron, timezone)
         self.limit_name = f"workflow/{self.names[-1]}"
@@ -291,6 +324,12 @@ class WorkflowSpec:
 
     def manner_in(self, workflow: str) -> str:
         return manner_of(workflow, "", "", self.limit)
+
+    def with_function(self, function: Callable[..., Coroutine[Any, Any, Any]]) -> Self:
+        """A test's stand-in, whose code is not checked."""
+        stand_in = copy.copy(self)
+        stand_in.function, stand_in.replaced_by, stand_in._is_clean = function, None, True
+        return stand_in
 
     def find_nondeterminism(self) -> str | None:
         """A finding is not remembered: a later notebook cell may mend the helper at fault."""

@@ -12,7 +12,7 @@ from tarry.model.deaths import NO_CUT_OFFS, CutOffs
 from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
-from tarry.runtime.specs import CallForm, StepSpec
+from tarry.runtime.specs import CLOSURE_CALL, CallForm, StepSpec
 
 
 class Call:
@@ -108,7 +108,9 @@ class StepCalls:
         if journal.loop.closed:
             journal.loop.refuse_if_closed()
         form: CallForm = step.signature
-        if journal.format == 1:
+        if step.context is not None:
+            form, arguments = CLOSURE_CALL
+        elif journal.format == 1:
             form, arguments = step.encode_call_in_format_1(args, kwargs)
         elif step.is_in_class or step.signature.is_wrapped:
             form, arguments = step.encode_call(args, kwargs)

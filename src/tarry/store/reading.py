@@ -8,7 +8,17 @@ from tarry.model import bounds
 from tarry.model.events import AnyEvent, Ending, RunFailed, decode_events
 from tarry.model.failure import Failure
 from tarry.store import envelope
-from tarry.store.rows import LogRow, PieceRow, Row, RunRow, TermsRow, TokenRow, Values, WorkerRow
+from tarry.store.rows import (
+    LogRow,
+    PieceRow,
+    Row,
+    RunRow,
+    StateRow,
+    TermsRow,
+    TokenRow,
+    Values,
+    WorkerRow,
+)
 from tarry.store.sql import as_list
 from tarry.store.store import Store
 from tarry.store.tx.operations import PAGE, Load, first_key
@@ -28,6 +38,13 @@ async def ending(store: Store, run_id: str) -> Ending | None:
             return None
         return cast(Ending, (await opened(store, run_id, decode_events(row.events)[-1:]))[0])
     raise RunNotFoundError(run_id)
+
+
+async def state(store: Store, run_id: str) -> bytes | None:
+    for row in await store.rows(StateRow, "state", run_id=run_id):
+        return row.value
+    await run(store, run_id)
+    return None
 
 
 async def failures(store: Store, runs: list[RunRow]) -> dict[str, Failure]:

@@ -301,6 +301,7 @@ class Extras(Struct, omit_defaults=True):
     is_spoilt: bool = False  # these stand for extras that were altered, so it cannot go on
     first_log: int = 0  # those before it have been pruned
     has_children: bool = False
+    has_state: bool = False
     watched: bool = False
     reserved: list[str] = []
     refused_by: list[str] = []  # workers whose code cannot go on with it
@@ -651,6 +652,13 @@ class CheckpointRow(Row):
     run_id: str
     step_id: str
     marks: bytes  # how far the step had come in each stream
+    value: bytes
+
+
+class StateRow(Row):
+    table, private = "states", ("value",)
+
+    run_id: str
     value: bytes
 
 

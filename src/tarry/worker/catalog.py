@@ -72,7 +72,7 @@ class Catalog:
         assert step.limit is not None
         known = self._limited.get(step.limit.name)
         if known is not step:
-            if known is not None and _is_same_source(known, step):
+            if known is not None and known.source == step.source:
                 del self._limited[step.limit.name]
             earlier = self.limits.get(step.limit.name)
             self._add_limit(step, earlier.workflows if earlier else [])
@@ -107,8 +107,3 @@ class Catalog:
         yield from lines.routes(lines.BOUND, [worker])
         for queue, steps in self.queues().items():
             yield from lines.routes(queue, steps)
-
-
-def _is_same_source(one: StepSpec | WorkflowSpec, other: StepSpec) -> bool:
-    names = "__module__", "__qualname__"
-    return all(getattr(one, name, None) == getattr(other, name, None) for name in names)

@@ -106,7 +106,11 @@ class Lease:
     def begin_draining(self, *, announce: bool) -> None:
         self.is_draining = True
         if announce:
-            self._store.submit(self._renewal(), lambda answer: None)
+            self.announce()
+
+    def announce(self) -> None:
+        """Tells the store of a change, ahead of this process's later requests."""
+        self._store.submit(self._renewal(), lambda answer: None)
 
     def _renewal(self) -> Renew:
         row = WorkerRow(

@@ -21,7 +21,7 @@ FINAL_DRAIN_TRIES = 8
 class Committed:
     """What the store is known to have of a run."""
 
-    __slots__ = ("_buffered", "_was_refused", "applied", "choices", "deaths", "fence")
+    __slots__ = ("_buffered", "_was_refused", "applied", "choices", "deaths", "fence", "state")
 
     def __init__(self, run: RunRow, extras: Extras | None) -> None:
         self.fence = Fence.of(run)
@@ -29,11 +29,13 @@ class Committed:
         self.deaths = NO_DEATHS if extras is None else extras.deaths
         self._was_refused = extras is not None and bool(extras.stall or extras.refused_by)
         self._buffered, self.applied = run.buffered, run.applied
+        self.state: bytes | None = None  # as far as this actor has written it
 
     def now_has(self, flush: Flush, answer: Flushed) -> None:
         self.fence, self._buffered = answer.fence, flush.buffered
         self.applied = flush.applied or self.applied
         self.choices, self._was_refused = flush.choices or self.choices, False
+        self.state = flush.state or self.state
 
     def lacks_state(self, output: Output, inbox: Inbox) -> bool:
         """Whether something has changed that no event records."""
@@ -42,6 +44,7 @@ class Committed:
             or output.buffered < self._buffered  # senders may be waiting for that room
             or output.choices is not self.choices
             or self._was_refused
+            or output.state not in (None, self.state)
         )
 
 
@@ -60,6 +63,8 @@ def next_flush(
     if not (has_writes or inbox.is_behind or is_overdue or committed.lacks_state(output, inbox)):
         return None
     size = len(getattr(output.closing.ending, "result", b"")) if output.closing else 0
+    if state := None if output.state == committed.state else output.state:
+        size += len(state)
     for message in taken:
         size += message.size
     for fact in output.facts:
@@ -74,6 +79,7 @@ def next_flush(
         timers_set_at=output.timers[0].time if output.timers else None,
         fixed_timers=output.fixed_timers,
         size=size,
+        state=state,
         fence=committed.fence,
         facts=output.facts,
         commands=output.commands,

@@ -11,6 +11,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
+from tarry.runtime.lint import handed
+
 UNKNOWN = object()
 _PATH_ONLY_METHODS = {"read_text", "read_bytes", "write_text", "write_bytes"}
 _PLUMBING = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
@@ -83,6 +85,17 @@ class _Reader:
         self.module: Any = UNKNOWN
 
     def read(self) -> Iterator[Reference]:
+        """All but what the code only gives to steps."""
+        found = [*self._own()]
+        given = [place for place, each in found if each.call and handed.takes_steps(each.target)]
+        for place, each in found:
+            if each.call is not None or not handed.is_within(place, given):
+                yield each
+        for inner in handed.run_by_the_body(self.code, given):
+            shared = {name: self.local.get(name, UNKNOWN) for name in inner.co_freevars}
+            yield from _Reader(inner, self.outer, shared).read()
+
+    def _own(self) -> Iterator[tuple[dis.Positions, Reference]]:
         # A call starts at the same place in the source as what it calls, and `a / b` as `a` does.
         starting_at: dict[tuple[int | None, int | None], Any] = {}
         value = UNKNOWN
@@ -93,7 +106,7 @@ class _Reader:
             left = UNKNOWN if place.col_offset is None else starting_at.get(start, UNKNOWN)
             if op in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
                 if left is not UNKNOWN:
-                    yield Reference(left, site, self._call(index))
+                    yield place, Reference(left, site, self._call(index))
                 value = starting_at[start] = Instance(left) if is_class(left) else UNKNOWN
             elif op == "BINARY_OP" and step.argrepr == "/":
                 cls = left.cls if type(left) is Instance else type(left)
@@ -102,16 +115,13 @@ class _Reader:
                 value = self._imported(index)
             elif loaded := self._load_or_store(step, value):
                 starting_at[start], value = loaded[0], loaded[-1]
-                yield from (Reference(each, site, None) for each in loaded if each is not UNKNOWN)
+                known = (each for each in loaded if each is not UNKNOWN)
+                yield from ((place, Reference(each, site, None)) for each in known)
             else:
                 value = UNKNOWN
-        for inner in self.code.co_consts:
-            if isinstance(inner, CodeType):
-                shared = {name: self.local.get(name, UNKNOWN) for name in inner.co_freevars}
-                yield from _Reader(inner, self.outer, shared).read()
 
     def _load_or_store(self, step: dis.Instruction, value: Any) -> list[Any]:
-        """What the instruction loads. From Python 3.13, one may stand for two."""
+        """What the instruction loads."""
         op = step.opname
         names = list(step.argval) if type(step.argval) is tuple else [step.argval]
         if op in ("LOAD_GLOBAL", "LOAD_NAME"):
@@ -123,10 +133,8 @@ class _Reader:
                 found = getattr(Path, names[0])
             return [found]
         if op.startswith(("STORE_FAST", "STORE_DEREF")):
-            self.local[names.pop(0)] = value
-        if op == "LOAD_DEREF" or ("LOAD_FAST" in op and "CLEAR" not in op):
-            return [self.local.get(name, UNKNOWN) for name in names]
-        return []
+            self.local[names[0]] = value
+        return [self.local.get(name, UNKNOWN) for name in handed.loaded_by(step, self.code)]
 
     def _call(self, index: int) -> Call:
         step, before = self.steps[index], self.steps[index - 1]

@@ -2,15 +2,17 @@
 
 import asyncio
 import sys
-import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import nullcontext
 from contextvars import Context, copy_context
 from itertools import filterfalse
 from typing import Any, Protocol
 
-from tarry.runtime.loop import internals, refusals, unwinding
+from tarry.errors import NondeterminismError
+from tarry.runtime.loop import internals, refusals, scopes, unwinding
 from tarry.runtime.loop.futures import Future, Handle, Task
+from tarry.runtime.loop.threads import InPlace, running
 
 _ROUNDS_WITHOUT_SUSPENDING = 1_000_000
 _ORDERED: Any = (list, tuple, deque, dict, type({}.values()), type({}.keys()))
@@ -25,29 +27,28 @@ class Owner(Protocol):
     ) -> Handle: ...
     def starting_task(self) -> None: ...
     def task_failed(self, error: BaseException) -> None: ...
-
-
-class _Running(threading.local):
-    owner: Any = None
-
-
-running = _Running()  # asyncio's own answer costs a system call
+    def using_a_thread(self) -> None: ...
 
 
 class Loop(asyncio.AbstractEventLoop):
     """Runs one body's tasks in a fixed order, inside a callback of the real loop."""
 
     _groups: Sequence[internals.OpenGroup] = ()  # as the run's cancel found them
+    _deliveries: scopes.Deliveries | None = None
+    _outer: Any = None  # the real loop
+    _not_before = 0.0  # rounding must not have a timer fire before its time
+    refusal: NondeterminismError | None = None  # the first, whether or not the body has caught it
 
     def __init__(self, owner: Owner, salt: int) -> None:
         self._owner = owner
         self.ready: deque[Handle] = deque()
         self.closed = False
+        self.is_attended = False  # its machine is at work. At other times nothing may wake a task
         self._stopping = False
         # The high bits differ between runs, as asyncio also keeps one set of every task.
         self._rank = salt << 28
         self._tasks: list[Task] = []
-        self._generators: list[AsyncGenerator[Any, Any]] = []
+        self._generators: list[tuple[AsyncGenerator[Any, Any], Any]] = []  # and who began each
         self._sweep_at = 64
         self._refusals = 0
         self._started_early: dict[int, Task] = {}  # for as_completed, by the awaitable's id()
@@ -55,7 +56,9 @@ class Loop(asyncio.AbstractEventLoop):
     def run(self, first: Callable[[], object] | None = None) -> None:
         """Runs until every task waits, or until `halt()`."""
         outer, outer_owner = internals.get_running_loop(), running.owner
-        hooks = sys.get_asyncgen_hooks()
+        hooks, self._outer = sys.get_asyncgen_hooks(), outer
+        if self._deliveries is not None:
+            self.ready.extend(self._deliveries.take_resting())
         internals.set_running_loop(self)
         running.owner = self._owner
         sys.set_asyncgen_hooks(self._keep_generator, None)
@@ -116,14 +119,20 @@ class Loop(asyncio.AbstractEventLoop):
         if left := [*filterfalse(Task.done, self._tasks)]:
             self.run(lambda: [task.cancel() for task in left])
         if self._generators:
-            self.run(lambda: [self.create_task(unwinding.close(g)) for g in self._generators[:]])
+            self.run(self._close_generators)
+
+    def _close_generators(self) -> None:
+        for generator, task in self._generators[:]:
+            self.start(unwinding.close(generator), {"context": task and task.context})
 
     def drop(self) -> None:
         """Unwinds whatever still waits."""
         self.closed = self._stopping = True
-        if self._generators or not all(map(Task.done, self._tasks)):
+        if waits := self._generators or not all(map(Task.done, self._tasks)):
             with unwinding.quietly():
                 self.run(self._unwind_all)
+        scopes.forget(self, self._tasks if waits else ())
+        self._deliveries = self.refusal = None
         self.ready.clear()
         self._tasks.clear()
         self._generators.clear()
@@ -134,10 +143,21 @@ class Loop(asyncio.AbstractEventLoop):
             if not task.done():
                 internals.let_go_quietly(task)
                 self._refusals = 0
-                task.context.run(unwinding.unwind, task.get_coro())
-        for generator in self._generators:
+                with internals.as_current(task):
+                    task.context.run(unwinding.unwind, task.get_coro())
+        for generator, task in self._generators:
             self._refusals = 0
-            unwinding.unwind_generator(generator)
+            with internals.as_current(task) if task else nullcontext():
+                (task.context if task else Context()).run(unwinding.unwind_generator, generator)
+
+    def refused(self, error: NondeterminismError) -> NondeterminismError:
+        self.refusal = self.refusal or error
+        return error
+
+    def deliveries(self) -> scopes.Deliveries:
+        if self._deliveries is None:
+            self._deliveries = scopes.Deliveries()
+        return self._deliveries
 
     def refuse_if_closed(self) -> None:
         """Stops what a dropped body begins. One that keeps catching this is left to wait."""
@@ -148,13 +168,13 @@ class Loop(asyncio.AbstractEventLoop):
 
     def _keep_generator(self, generator: AsyncGenerator[Any, Any]) -> None:
         # Held until the run ends: when the collector would finalise one is not replayable.
-        self._generators.append(generator)
+        self._generators.append((generator, asyncio.current_task(self)))
         self._forget_finished()
 
     def _forget_finished(self) -> None:
         if len(self._tasks) + len(self._generators) > self._sweep_at:
             self._tasks = [task for task in self._tasks if not task.done()]
-            self._generators = [g for g in self._generators if getattr(g, "ag_frame", None)]
+            self._generators = [g for g in self._generators if getattr(g[0], "ag_frame", None)]
             self._sweep_at = 64 + 2 * (len(self._tasks) + len(self._generators))
 
     def next_rank(self) -> int:
@@ -173,15 +193,20 @@ class Loop(asyncio.AbstractEventLoop):
     # What asyncio calls.
 
     def create_future(self) -> Future:
-        if futures := internals.waited_on(sys._getframe(1)):
+        if futures := internals.waited_on(caller := sys._getframe(1)):
             refusals.check_waitable(futures)
+        elif internals.wraps_a_threads_future(caller):
+            self._owner.using_a_thread()
         return self.new_future()
 
     def create_task(self, coro: Any, **options: Any) -> Task:
+        if (caller := sys._getframe(1)).f_code.co_name == "__del__" and self._outer is not None:
+            # The collector has found a step's HTTP client, say, which closes itself so.
+            return self._outer.create_task(coro, context=Context())  # type: ignore[no-any-return]
         if self.closed:
             coro.close()
             return self.new_future()  # type: ignore[return-value]
-        if (given := internals.given_to_as_completed(sys._getframe(1))) is not None:
+        if (given := internals.given_to_as_completed(caller)) is not None:
             return self._task_in_given_order(coro, given)
         return self.start(coro, options)
 
@@ -214,16 +239,34 @@ class Loop(asyncio.AbstractEventLoop):
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., Any], *args: Any, context: Context | None = None
     ) -> Handle:
-        if (
-            args
-            and type(args[0]) in internals.HASHED_BY_ADDRESS
-            and internals.finished_in_as_completed(sys._getframe(1)) > 1
-        ):
-            refusals.as_completed([], "gather()s or bare Future()s that have already finished")
         handle = Handle(callback, args, context)
-        if not self.closed:
-            self.ready.append(handle)
+        if self.closed:
+            return handle
+        if not self.is_attended:
+            raise self.refused(refusals.woken_from_outside())
+        if args and (kind := type(args[0])) is not Future:
+            if kind not in internals.HASHED_BY_ADDRESS:
+                is_repeat = scopes.is_delivering(sys._getframe(1))
+                if is_repeat and not self.deliveries().repeat_now(args[0], handle):
+                    return handle
+            elif internals.finished_in_as_completed(sys._getframe(1)) > 1:
+                refusals.as_completed([], "gather()s or bare Future()s that have already finished")
+        self.ready.append(handle)
         return handle
+
+    def call_soon_threadsafe(  # type: ignore[override]
+        self, callback: Callable[..., Any], *args: Any, context: Context | None = None
+    ) -> Handle:
+        if not (self.closed or running.owner is self._owner):
+            raise self.refused(refusals.woken_from_outside())
+        return self.call_soon(callback, *args, context=context)
+
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Future:  # type: ignore[override]
+        if not isinstance(executor, InPlace):
+            raise self.refused(refusals.belongs_in_a_step("uses a thread"))
+        future = self.new_future()
+        future.set_result(func(*args))
+        return future
 
     def call_later(  # type: ignore[override]
         self, delay: float, callback: Callable[..., Any], *args: Any, context: Context | None = None
@@ -233,10 +276,15 @@ class Loop(asyncio.AbstractEventLoop):
     def call_at(  # type: ignore[override]
         self, when: float, callback: Callable[..., Any], *args: Any, context: Context | None = None
     ) -> Handle:
-        return self._owner.call_later(when - self.time(), callback, args, context)
+        delay = when - self.time()
+        return self._owner.call_later(delay, self._reach, (when, callback, *args), context)
+
+    def _reach(self, when: float, callback: Callable[..., Any], *args: Any) -> None:
+        self._not_before = max(self._not_before, when)
+        callback(*args)
 
     def time(self) -> float:
-        return self._owner.seconds_since_start()
+        return max(self._owner.seconds_since_start(), self._not_before)
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -254,7 +302,6 @@ class Loop(asyncio.AbstractEventLoop):
     def get_task_factory(self) -> None:
         return None
 
-    run_in_executor = call_soon_threadsafe = refusals.method("uses a thread")
     subprocess_exec = subprocess_shell = refusals.method("starts a process")
     add_signal_handler = refusals.method("handles a signal")
     getaddrinfo = getnameinfo = create_connection = create_server = refusals.method(

@@ -1,9 +1,12 @@
 """A body's futures, tasks and callbacks."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Coroutine
 from contextvars import Context, copy_context
 from typing import Any
+
+from tarry.runtime.loop import scopes
 
 
 # asyncio keeps futures in sets, so their hashes decide the order that a body sees them in. The rank
@@ -28,6 +31,13 @@ class Task(asyncio.Task[Any]):
 
     def __hash__(self) -> int:
         return self.rank
+
+    def cancel(self, msg: Any = None) -> bool:
+        if not scopes.is_delivering(sys._getframe(1)):
+            return super().cancel(msg)
+        loop: Any = self.get_loop()
+        loop.deliveries().keep(self.rank, self, msg)
+        return True
 
 
 class Handle:

@@ -9,8 +9,8 @@ wrongly.
 import asyncio
 import platform
 import sys
-from collections.abc import Callable, Collection, Coroutine, Generator, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from types import FrameType
 from typing import Any
@@ -30,6 +30,22 @@ HASHED_BY_ADDRESS = (asyncio.Future, _TASKS.get("_GatheringFuture"))
 def let_go_quietly(task: asyncio.Task[Any]) -> None:
     """Keeps asyncio from logging that the task was destroyed while pending."""
     task._log_destroy_pending = False  # type: ignore[attr-defined]
+
+
+@contextmanager
+def as_current(task: asyncio.Task[Any]) -> Iterator[None]:
+    """Passes for the task, whose coroutine is being unwound by hand."""
+    loop = task.get_loop()
+    if sys.version_info >= (3, 12):  # the thread's current task may be another loop's
+        outer = _TASKS["_swap_current_task"](loop, task)
+        leave = partial(_TASKS["_swap_current_task"], loop, outer)
+    else:
+        asyncio._enter_task(loop, task)
+        leave = partial(asyncio._leave_task, loop, task)
+    try:
+        yield
+    finally:
+        leave()
 
 
 def limit_reads(connection: Any, size: int) -> None:
@@ -56,6 +72,10 @@ def waited_on(caller: FrameType) -> Collection[Any]:
     if caller.f_code.co_name == "_wait" and caller.f_globals is _TASKS:
         return caller.f_locals["fs"]  # type: ignore[no-any-return]
     return ()
+
+
+def wraps_a_threads_future(caller: FrameType) -> bool:
+    return caller.f_code is asyncio.wrap_future.__code__
 
 
 def given_to_as_completed(caller: FrameType) -> Any:

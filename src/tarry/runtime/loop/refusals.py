@@ -12,13 +12,24 @@ from tarry.runtime.sites import caller
 def method(does: str) -> Any:
     """A method of the loop that refuses."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(loop: Any, *args: Any, **kwargs: Any) -> NoReturn:
         _close_coroutines(args)
-        raise NondeterminismError(
-            f"The workflow {does} at {caller()}, which would not replay alike. Do that in a step."
-        )
+        raise loop.refused(belongs_in_a_step(does))
 
     return refuse
+
+
+def belongs_in_a_step(does: str) -> NondeterminismError:
+    return NondeterminismError(
+        f"The workflow {does} at {caller()}, which would not replay alike. Do that in a step."
+    )
+
+
+def woken_from_outside() -> NondeterminismError:
+    return NondeterminismError(
+        f"The workflow's body is woken from outside at {caller()}, as by its Event or Queue. "
+        "No replay would do that. Have a step return the value, or send it to a hook."
+    )
 
 
 def as_completed(unstarted: Iterable[Any], what: str) -> NoReturn:

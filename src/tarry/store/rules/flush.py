@@ -14,7 +14,7 @@ from tarry.model.holds import Build
 from tarry.model.inbox import InboxPage, Message
 from tarry.store.custody import Fence, Stale
 from tarry.store.envelope import Sealer
-from tarry.store.rows import MailRow, RunRow, TokenRow
+from tarry.store.rows import MailRow, RunRow, StateRow, TokenRow
 from tarry.store.rules import claims, continuing, decisions, ending, inbox, log, returning
 from tarry.store.rules.sending import Send
 from tarry.store.tx.loaded import Loaded
@@ -54,6 +54,7 @@ class Flush(Request[Flushed | Stale], kw_only=True):
     buffered_bytes: int = 0
     unread_posts: dict[str, int] | None = None
     choices: Choices | None = None
+    state: bytes | None = None  # if it has changed
     is_frozen: bool | None = None  # once it has seen a cancel
     build: Build | None = None  # that ran the body
     size: int = 0  # of its values
@@ -144,9 +145,19 @@ class Flush(Request[Flushed | Stale], kw_only=True):
             run.set_extras(is_frozen=self.is_frozen)
         if self.choices is not None:
             run.set_extras(patches=self.choices.patches, pins=self.choices.pins)
+        if self.state is not None:
+            _store_state(tx, run, self.state)
         for fact in self.facts if self.taken else ():
             if type(fact) is events.HookReceived and fact.asks and fact.skipped:
                 decisions.skip_ask(tx, fact.token, fact.resume_id)
+
+
+def _store_state(tx: Tx, run: RunRow, value: bytes) -> None:
+    if run.extras().has_state:
+        tx.delete_known(StateRow(run.id, b""))  # so that the old value need not be read
+    else:
+        run.set_extras(has_state=True)
+    tx.add(run.id, StateRow(run.id, value))
 
 
 def _note_build(run: RunRow, build: Build, *, has_advanced: bool) -> None:

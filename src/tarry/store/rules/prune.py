@@ -12,7 +12,7 @@ from tarry.store.tx.view import Tx
 
 _OWNED_BY_A_RUN = (
     *(tables.LogRow, tables.PieceRow, tables.PastLogRow),
-    *(tables.PastHookRow, tables.CheckpointRow),
+    *(tables.PastHookRow, tables.CheckpointRow, tables.StateRow),
     *(tables.StreamRow, tables.StreamWriteRow, tables.ChunkRow, tables.WithdrawalRow),
 )
 

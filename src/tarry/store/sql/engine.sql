@@ -144,7 +144,13 @@ SELECT json_schema FROM tarry.shapes WHERE id = coalesce(
 ) COLLATE "C";
 
 -- name: answer
+-- With whether one may yet come. A payload that is held waits while its token has a run.
 SELECT a.*, CASE
+    WHEN a.run_id IS NULL THEN EXISTS (
+        SELECT 1 FROM tarry.tokens AS t
+        JOIN tarry.runs AS r ON r.id = coalesce(t.reserved_for, t.run_id)
+        WHERE t.token = a.token AND r.ended_at IS NULL
+    )
     WHEN a.outlives_hook = 1 THEN EXISTS (SELECT 1 FROM tarry.runs WHERE id = a.run_id AND ended_at IS NULL)
     ELSE EXISTS (SELECT 1 FROM tarry.tokens WHERE token = a.token AND hook_id = a.hook_id AND live = 1)
 END
@@ -185,6 +191,14 @@ SELECT run_id, name, 1 FROM tarry.streams WHERE last_step = :step_id AND closed 
 
 -- name: checkpoint
 SELECT * FROM tarry.checkpoints WHERE run_id = :run_id AND step_id = :step_id;
+
+-- name: state
+SELECT * FROM tarry.states WHERE run_id = :run_id;
+
+-- name: awaited_by
+SELECT r.* FROM tarry.watchers AS w JOIN tarry.runs AS r ON r.id = w.run_id
+WHERE w.run_id IN (SELECT id FROM tarry.runs WHERE parent = :run_id AND ended_at IS NULL)
+    AND w.waiter = :run_id;
 
 -- name: streams
 SELECT name FROM tarry.streams WHERE run_id = :run_id ORDER BY name;

@@ -50,7 +50,7 @@ class Attempt:
         self._gate = gate
         self._on_outcome = on_outcome
         self.step, self.op = call.step, call.op
-        self.needs_its_body = call.step.is_in_class and needs_its_body(call.form)
+        self.needs_its_body = call.step.may_need_body and needs_its_body(call.form)
         self.reserved_at = reserved_at  # the time in its `step_started`
         self.key = (call.op, call.starts + (not call.running))
         self._used = _ALL_ATTEMPTS if is_last else call.attempt + (not call.running) - call.forgiven
@@ -136,6 +136,9 @@ class Attempt:
     async def _run(self, form: CallForm, arguments: bytes, scope: StepScope) -> None:
         runner, step, outlet = self._runner, self.step, self.outlet
         self._begun, has_run = True, False
+        if step.context is not None:
+            for variable, value in step.context.items():
+                variable.set(value)
         step_scope.set(scope)
         try:
             if self.key[1] > 1 and self._stop is None:

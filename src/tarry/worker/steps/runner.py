@@ -24,6 +24,7 @@ from tarry.worker.steps.threads import Loan, Result, Threads
 from tarry.worker.steps.time_limits import TimeLimits
 
 T = TypeVar("T")
+Mocks = dict[StepSpec | str, Callable[..., Any]]  # a closure goes by its name
 
 
 class Running(Protocol):
@@ -47,7 +48,7 @@ class Runner:
         self._progress = progress
         self.generation = forks.generation
         self._context = copy_context()
-        self._mocks: dict[StepSpec, Callable[..., Any]] = {}
+        self._mocks: Mocks = {}
         self._threads, self._gates = Threads(), gates
         self.processes = Processes(store)
         self.sentinel: asyncio.Task[Any] | None = None  # no step can reach it to cancel it
@@ -61,7 +62,7 @@ class Runner:
         """Later steps see the caller's context variables."""
         self._context = copy_context()
 
-    def use_mocks(self, mocks: dict[StepSpec, Callable[..., Any]]) -> None:
+    def use_mocks(self, mocks: Mocks) -> None:
         self._mocks = mocks
 
     def start(self, attempt: Running, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -88,7 +89,8 @@ class Runner:
     ) -> Coroutine[Any, Any, Any]:
         if step.is_bare and not (self._telemetry or self._mocks or FRAMEWORKS):
             return step.function(*args, **kwargs)  # type: ignore[no-any-return]
-        call = partial(self._mocks.get(step, step.function), *args, **kwargs)
+        function = self._mocks.get(step if step.context is None else step.name, step.function)
+        call = partial(function, *args, **kwargs)
         if step.is_async or inspect.iscoroutinefunction(call.func):
             return self._watched(attempt, step, scope, partial(_on_the_loop, step, scope, call))
         return self._watched(

@@ -68,6 +68,11 @@ CREATE TABLE tarry.checkpoints (
     PRIMARY KEY (run_id, step_id)
 );
 
+CREATE TABLE tarry.states (
+    run_id TEXT COLLATE "C" PRIMARY KEY,
+    value BYTEA NOT NULL
+);
+
 ALTER TABLE tarry.workers RENAME COLUMN limits TO packed_duties;
 UPDATE tarry.workers SET packed_duties = '{}';
 
