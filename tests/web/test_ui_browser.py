@@ -1,36 +1,15 @@
 """The page in Chromium."""
 
-import os
-import shutil
 from contextlib import asynccontextmanager
 
-import pytest
-import pytest_asyncio
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
 import tarry
+from tests.support import browsing
 from tests.support.page import MARKUP, Approval, failed_run, served, waiting_run, wf
 from tests.support.waiting import result
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-OFF_THE_NETWORK = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
-    *("--disable-component-update", "--disable-sync"),
-]
-pytestmark = [
-    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="chromium is not on PATH"),
-    pytest.mark.asyncio(loop_scope="module"),
-]
-expect.set_options(timeout=30_000)
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    assert CHROMIUM, "chromium is not on PATH"
-    async with async_playwright() as playwright:
-        launched = await playwright.chromium.launch(executable_path=CHROMIUM, args=OFF_THE_NETWORK)
-        yield launched
-        await launched.close()
+pytestmark, browser = browsing.MARKS, browsing.browser
 
 
 @asynccontextmanager

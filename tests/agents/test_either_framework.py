@@ -1,0 +1,191 @@
+"""What both integrations do alike."""
+
+import asyncio
+import gc
+import os
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+
+import tarry
+from tarry.contrib.agents import Approval, ApprovalRequest
+from tarry.testing import Environment
+from tarry.testing.virtual_clock import VirtualClock
+from tests.agents.app import release
+from tests.agents.kits import KITS, script
+from tests.support.commands import process
+from tests.support.composing import MISHAPS, cancellation, on_clock, see_through
+from tests.support.page import Html, mounted
+from tests.support.waiting import result, until, until_logged
+
+REFUND = [("refund", {"cents": 30})]
+
+
+@pytest.fixture(params=KITS)
+def kit(request):
+    return KITS[request.param]
+
+
+def refund(cents: int) -> str:
+    return f"refunded {cents}"
+
+
+async def requests(run, count=1):
+    reader = run.readable(namespace="approvals", type=ApprovalRequest)
+    async with asyncio.timeout(60):
+        return [await anext(reader) for _ in range(count)]
+
+
+@pytest.mark.parametrize("name", KITS)
+async def test_an_approval_outlasts_a_kill_a_new_prompt_and_a_day(name, store, tmp_path):
+    prompt = script([("lookup", {"order": 7})], REFUND)
+    environment = os.environ | {"AGENT_KIT": name, "AGENT_FOLDER": str(tmp_path)}
+    edited = release(name, "Be kind.", tmp_path)
+    command = "worker", "tests.agents.app:wf", "--store", store
+    root = Path(__file__).parents[2]
+    async with tarry.connect(store), process(*command, cwd=root, env=environment):
+        run = await tarry.start(edited.workflows["support"], prompt)
+        (request,) = await requests(run)
+        await until_logged(run, "step_completed", 4)
+    assert (request.agent, request.tool, request.arguments) == ("clerk", "refund", {"cents": 30})
+
+    tomorrow = VirtualClock(int(time.time() + 86400) * 10**6)
+    async with on_clock(tomorrow, lambda **settings: tarry.Worker(edited, store, **settings)):
+        await Approval(True).resume(request.token)
+        assert await result(run) == "Done: order 7 cost 30; refunded 30"
+        assert "".join(await run.readable().whole()) == await result(run)
+        log = await run.events()
+    assert (log[-1].at - log[0].at).total_seconds() > 86000
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert calls == ["Be brief.", "lookup", "Be brief.", "refund", "Be kind."]
+
+
+async def test_tools_of_either_kind_are_steps_that_run_side_by_side(kit, worker, begin):
+    meeting = threading.Barrier(2, timeout=20)
+
+    def plain(n: int) -> str:
+        meeting.wait()
+        return f"{tarry.get_step_metadata().step_name} {n}"
+
+    async def awaited() -> str:
+        return tarry.get_step_metadata().step_name
+
+    prompt = script([("plain", {"n": 1}), ("plain", {"n": 2}), ("awaited", {})])
+    async with worker():
+        run = await begin(kit.build([plain, awaited]), prompt)
+        assert await result(run) == (
+            "Done: clerk:tool:plain 1; clerk:tool:plain 2; clerk:tool:awaited"
+        )
+        names = [event.name for event in await until_logged(run, "step_started")]
+    assert (names[0], len(names), names[-1]) == ("clerk:model", 5, "clerk:model")
+
+
+async def test_each_call_has_its_own_approval_and_a_refusal_its_reason(kit, worker, begin):
+    told = []
+    prompt = script([("refund", {"cents": n}) for n in (1, 2, 3)])
+    async with worker():
+        run = await begin(kit.build(guarded=[refund], on_approval=told.append), prompt)
+        asked = {each.arguments["cents"]: each for each in await requests(run, 3)}
+        for cents, answer in {3: Approval(True), 1: Approval(False, "Too little.")}.items():
+            await answer.resume(asked[cents].token)
+        assert await run.status() == "running"
+        await Approval(False).resume(asked[2].token)
+        said = (await result(run)).removeprefix("Done: ").split("; ")
+    assert {"Too little.", "refunded 3"} < set(said)
+    assert "refunded 2" not in said
+    assert sorted(told, key=repr) == sorted(asked.values(), key=repr)
+
+
+async def test_an_approval_is_a_form_on_the_page(kit, wf, sqlite_store, begin):
+    async with tarry.Worker(wf, sqlite_store), mounted() as site:
+        run = await begin(kit.build(guarded=[refund]), script(REFUND))
+        await requests(run)
+        page = Html(await site.get(f"/runs/{run.run_id}"))
+        assert all(word in page.text for word in ("refund", "cents", "approved", "reason"))
+
+
+async def test_an_approval_that_does_not_come_in_time_is_a_refusal(kit, wf, begin):
+    async def notify(request):
+        told.append(request.tool)
+
+    told = []
+    answer = kit.build(guarded=[refund], approval_timeout="2 days", on_approval=notify)
+    async with Environment(wf) as env:
+        began = env.now()
+        assert await result(await begin(answer, script(REFUND))) == (
+            "Done: Nobody approved this in time."
+        )
+        assert ((env.now() - began).days, told) == (2, ["refund"])
+
+
+async def test_a_cancel_ends_the_wait_and_frees_the_token(kit, worker, begin):
+    async with worker():
+        run = await begin(kit.build(guarded=[refund]), script(REFUND))
+        (request,) = await requests(run)
+        await run.cancel()
+        await cancellation(run)
+        with pytest.raises(tarry.HookNotFoundError):
+            await Approval(True).resume(request.token)
+
+
+async def test_a_failed_request_is_retried_and_so_is_a_tool_that_asks(kit, wf, begin):
+    def flaky(instructions):
+        if tarry.get_step_metadata().attempt < 6:
+            raise ConnectionError
+
+    def busy() -> int:
+        if (attempt := tarry.get_step_metadata().attempt) < 3:
+            raise tarry.RetryableError("busy", retry_after="1h")
+        return attempt
+
+    answer = kit.build([busy], asked=flaky, model_step={"max_retries": 5})
+    async with Environment(wf):
+        assert await result(await begin(answer, script([("busy", {})]))) == "Done: 3"
+
+
+@pytest.mark.parametrize(("stream", "names"), [("chat", ["chat"]), (False, [])])
+async def test_the_text_may_go_to_another_stream_or_none(kit, wf, begin, stream, names):
+    async with Environment(wf):
+        run = await begin(kit.build(stream=stream))
+        assert (await result(run), await run.list_streams()) == ("Done: ", names)
+
+
+@pytest.mark.parametrize("mishap", MISHAPS)
+async def test_the_text_is_there_once_after_mishaps(kit, wf, sqlite_store, begin, mishap):
+    async with tarry.connect(sqlite_store):
+        run = await begin(kit.build([refund]), script(REFUND, REFUND))
+        await see_through(mishap, lambda: tarry.Worker(wf, sqlite_store, grace=0), run)
+        assert "".join(await run.readable().whole()) == "Done: refunded 30; refunded 30"
+
+
+async def test_a_waiting_conversation_leaves_memory(kit, wf, sqlite_store):
+    class Held:
+        pass
+
+    alive, answer = weakref.WeakSet(), kit.build(guarded=[refund])
+
+    @wf.workflow
+    async def flow() -> str:
+        alive.add(held := Held())
+        return await answer(script(REFUND)) + repr(held)
+
+    async with tarry.Worker(wf, sqlite_store, max_resident=0):
+        await requests(await tarry.start(flow))
+        await until(lambda: gc.collect() >= 0 and not alive)
+
+
+@pytest.mark.parametrize(
+    ("settings", "says"),
+    [
+        ({"on_approval": "me"}, "on_approval takes a function"),
+        ({"approval_timeout": "soon"}, "soon"),
+        ({"model_step": {"retries": 1}}, "model_step has no option 'retries'"),
+        ({"stream": ""}, "stream namespace"),
+    ],
+)
+async def test_a_bad_setting_is_named(kit, settings, says):
+    with pytest.raises(tarry.TarryError, match=says):
+        await kit.build(**settings)("[]")
