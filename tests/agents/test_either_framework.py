@@ -1,16 +1,21 @@
 """What both integrations do alike."""
 
+import ast
 import asyncio
 import gc
+import inspect
 import os
+import re
 import threading
 import time
 import weakref
 from pathlib import Path
 
 import pytest
+from msgspec import msgpack
 
 import tarry
+from tarry.contrib import openai_agents, pydantic_ai
 from tarry.contrib.agents import Approval, ApprovalRequest
 from tarry.testing import Environment
 from tarry.testing.virtual_clock import VirtualClock
@@ -189,3 +194,35 @@ async def test_a_waiting_conversation_leaves_memory(kit, wf, sqlite_store):
 async def test_a_bad_setting_is_named(kit, settings, says):
     with pytest.raises(tarry.TarryError, match=says):
         await kit.build(**settings)("[]")
+
+
+async def test_each_turn_adds_as_much_to_the_log_however_long_the_history(kit, wf, sqlite_store):
+    def echo(text: str) -> int:
+        return len(text)
+
+    answer = kit.build([echo], stream=False)
+
+    @wf.workflow
+    async def flow(turns: int) -> None:
+        await answer(script(*[[("echo", {"text": f"{n:03}" * 300})] for n in range(turns)]))
+
+    sizes = []
+    async with tarry.Worker(wf, sqlite_store):
+        for turns in (1, 5, 9):
+            await result(run := await tarry.start(flow, turns))
+            sizes.append(len(msgpack.encode(await run.events())))
+    assert sizes[2] - sizes[1] == pytest.approx(sizes[1] - sizes[0], rel=0.05)
+    assert sizes[2] < 9 * 900 * 4
+
+
+@pytest.mark.parametrize("module", [pydantic_ai, openai_agents])
+def test_an_integration_uses_no_private_name_of_its_framework(module):
+    nodes = [*ast.walk(ast.parse(inspect.getsource(module)))]
+    imports = [each for each in nodes if isinstance(each, ast.ImportFrom)]
+    names = [part for each in imports for part in each.module.split(".")]
+    names += [alias.name for each in imports for alias in each.names]
+    attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
+    own = {each.attr for each in attributes if isinstance(each.ctx, ast.Store)}
+    own |= {each.name for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)}
+    names += [each.attr for each in attributes if each.attr not in own]
+    assert [name for name in names if re.match("_[a-z]", name)] == []

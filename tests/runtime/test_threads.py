@@ -72,6 +72,16 @@ async def test_a_swallowed_refusal_fails_a_run_that_then_returns_or_waits(wf, wo
             assert "uses a thread" in str((await failure(await tarry.start(flow, waits))).error)
 
 
+async def test_a_thread_in_a_librarys_task_is_traced_to_the_bodys_line(wf, sqlite_store):
+    @wf.workflow
+    async def flow() -> None:
+        await asyncio.create_task(anyio.Path("/").exists())
+
+    async with tarry.Worker(wf, sqlite_store):
+        error = (await failure(await tarry.start(flow))).error
+    assert f"under {__file__}:{flow.function.__code__.co_firstlineno + 2}," in str(error)
+
+
 async def test_a_step_and_a_log_handler_may_start_threads(wf, worker):
     started = []
 

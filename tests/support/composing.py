@@ -68,9 +68,11 @@ async def see_through(mishap, worker, run):
             met = disturb(one, Flush, itertools.cycle([fate, None]))
             await until(lambda: has_ended(run))
         assert met
+    lives = itertools.count()
     while not await has_ended(run):
         async with worker() as one:
-            met = disturb(one, Flush, itertools.chain([None, "lose"], itertools.repeat("fail")))
+            spared = [None] * (1 + next(lives) // 8)  # a step that is suspected takes more commits
+            met = disturb(one, Flush, itertools.chain(spared, ["lose"], itertools.repeat("fail")))
 
             async def is_over(met=met):
                 return met or await has_ended(run)

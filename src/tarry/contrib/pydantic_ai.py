@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from contextvars import Context, ContextVar, copy_context
 from dataclasses import replace
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, Literal
 
 from pydantic_ai import (
@@ -38,7 +39,8 @@ __all__ = ["Approval", "ApprovalRequest", "TarryDurability"]
 _Options = Mapping[str, Any]
 _LONGEST_PAUSE_SECONDS = 300
 _NO_EXECUTOR: Any = None
-_is_model_step = ContextVar("is_model_step", default=False)
+# The step's model request, until its text has a way to the stream.
+_unheard = ContextVar[engines.ModelRequestId | None]("unheard", default=None)
 # In its caller's own context, a step would emit events straight into the body.
 _around_the_call = ContextVar[Context]("around_the_call")
 
@@ -63,6 +65,8 @@ class TarryDurability(engines.BaseDurabilityCapability[Any]):
         thread_wakeable_loop=False,
     )
 
+    _steps: "_Steps"
+
     def __init__(
         self,
         *,
@@ -86,10 +90,11 @@ class TarryDurability(engines.BaseDurabilityCapability[Any]):
     def for_agent(self, agent: Any) -> Any:
         named = copy.copy(self)
         named.name = self.name or agent.name or "agent"
+        named._steps = _Steps(named.name, self.settings)
         return super(TarryDurability, named).for_agent(agent)
 
     def get_durable_operation_backend(self) -> engines.DurableOperationBackend[_Options]:
-        return _Steps(self.name, self.settings)
+        return self._steps
 
     def get_default_run_id(self) -> str | None:
         return str(tarry.uuid4()) if tarry.in_workflow() else None
@@ -101,8 +106,11 @@ class TarryDurability(engines.BaseDurabilityCapability[Any]):
         return _now if tarry.in_workflow() else None
 
     def get_wrapper_model(self, model: Model) -> Model | None:
-        is_heard = _is_model_step.get() and self.settings.stream
-        return _Overheard(model, self.settings) if is_heard else None
+        request = _unheard.get()
+        if not (request and self.settings.stream and (request.streaming or _streams_alike(model))):
+            return None
+        _unheard.set(None)
+        return _Overheard(model, self.settings)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: Any) -> Any:
         if not tarry.in_workflow():
@@ -152,6 +160,7 @@ class _Names(engines.JournalOperationNamer):
         super().__init__(agent)
         self.agent = agent
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def invocation_name(
         self, operation_id: engines.DurableOperationId, *, label: str | None
     ) -> Any:
@@ -191,6 +200,7 @@ class _Steps(engines.CallableOperationBackend[_Options]):
             model=settings.model_step, event={}, capability={}, tool={}, resolve_tool=for_tool
         )
         super().__init__(namer=_Names(agent), config=options)
+        self._write = settings.write
 
     def execution_attempt(self) -> int:
         return tarry.get_step_metadata().attempt
@@ -204,21 +214,24 @@ class _Steps(engines.CallableOperationBackend[_Options]):
         cache_key: tuple[object, ...],
         config: _Options,
     ) -> object:
-        is_model = isinstance(operation_id, engines.ModelRequestId)
+        request = operation_id if isinstance(operation_id, engines.ModelRequestId) else None
 
         async def step() -> Any:
-            _is_model_step.set(is_model)
+            _unheard.set(request)
             try:
                 with Agent.using_thread_executor(_NO_EXECUTOR):
-                    return await body()
+                    outcome: Any = await body()
             except Exception as error:
                 pause = engines.model_error_retry_after(error, maximum=_LONGEST_PAUSE_SECONDS)
                 if pause is None or not _may_pass(error):
                     raise
                 raise _AskedToWaitError(str(error), retry_after=pause) from error
+            for part in outcome.get("parts", ()) if _unheard.get() else ():
+                await self._write(part["content"] if part["part_kind"] == "text" else "")
+            return outcome
 
-        context = copy_context() if is_model else _around_the_call.get(copy_context())
-        options = {"reraise": True, "retry_if": _may_pass, **config}
+        context = copy_context() if request else _around_the_call.get(copy_context())
+        options = {"type": Any, "reraise": True, "retry_if": _may_pass, **config}
         try:
             return await context.run(lambda: tarry.run_step(name, step, **options))
         except _AskedToWaitError as last:
@@ -241,10 +254,6 @@ class _Overheard(WrapperModel):
         self._write = settings.write
 
     async def request(self, *args: Any, **kwargs: Any) -> messages.ModelResponse:
-        if not _streams_alike(self.wrapped):
-            response = await self.wrapped.request(*args, **kwargs)
-            await self._write(response.text or "")
-            return response
         async with self.request_stream(*args, **kwargs) as stream:
             async for _ in stream:
                 pass

@@ -217,7 +217,8 @@ class Body:
         loop = self.journal.loop
         loop.refuse_if_closed()
         if self.journal.format > 1:  # format 1 let pass what its loop did not see
-            raise loop.refused(refusals.belongs_in_a_step("uses a thread"))
+            main = self._main and self._main.get_coro()
+            raise loop.refused(refusals.belongs_in_a_step("uses a thread", main))
 
     def task_failed(self, error: BaseException) -> None:
         self.journal.warn("task_error_not_retrieved", error=type(error).__name__)

@@ -35,15 +35,21 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def caller() -> str:
-    """The user's line, or a library's if the task has none."""
+def caller(main: Any = None) -> str:
+    """The user's line. If the task has none, a library's, with the line where `main` waits."""
     site = UNKNOWN
     for frame in filter(_is_users, stack(sys._getframe(1))):
         if not is_library(name := frame.f_code.co_filename):
             return f"{name}:{frame.f_lineno}"
         if site == UNKNOWN and package_of(frame) not in _CONDUITS:
             site = f"{name}:{frame.f_lineno}"
-    return site
+    return site if main is None else f"{site}, under {innermost(_awaiting(main))}"
+
+
+def _awaiting(coro: Any) -> Iterator[tuple[FrameType, int]]:
+    while (frame := getattr(coro, "cr_frame", None)) is not None:
+        yield frame, frame.f_lineno
+        coro = coro.cr_await
 
 
 def innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -68,12 +74,7 @@ def describe_stack(frame: FrameType | None) -> str:
 
 
 def waiting_at(coro: Any) -> str:
-    site = UNKNOWN
-    while (frame := getattr(coro, "cr_frame", None)) is not None:
-        if _is_users(frame):
-            site = f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        coro = coro.cr_await
-    return site
+    return innermost(_awaiting(coro))
 
 
 def defined_at(function: Callable[..., Any]) -> str:

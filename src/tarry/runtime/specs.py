@@ -163,7 +163,8 @@ class StepSpec:
         queue: str = lines.DEFAULT_QUEUE,
     ) -> None:
         self.is_async = is_async(function)
-        _pass_for(self, function, name, is_async=self.is_async)
+        if context is None:
+            _pass_for(self, function, name, is_async=self.is_async)
         self.function = function
         self.name = name
         self.names = (name, *aliases)  # any of which a log may have

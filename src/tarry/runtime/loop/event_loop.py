@@ -263,6 +263,7 @@ class Loop(asyncio.AbstractEventLoop):
 
     def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Future:  # type: ignore[override]
         if not isinstance(executor, InPlace):
+            self._owner.using_a_thread()
             raise self.refused(refusals.belongs_in_a_step("uses a thread"))
         future = self.new_future()
         future.set_result(func(*args))

@@ -19,9 +19,9 @@ def method(does: str) -> Any:
     return refuse
 
 
-def belongs_in_a_step(does: str) -> NondeterminismError:
+def belongs_in_a_step(does: str, main: Any = None) -> NondeterminismError:
     return NondeterminismError(
-        f"The workflow {does} at {caller()}, which would not replay alike. Do that in a step."
+        f"The workflow {does} at {caller(main)}, which would not replay alike. Do that in a step."
     )
 
 
