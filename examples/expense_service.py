@@ -11,13 +11,14 @@ It has no login. In a real service, put the employee's routes behind yours.
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from decimal import Decimal
+from hashlib import sha256
 from html import escape
 from urllib.parse import quote
 
-from fastapi import FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, Field
 from sqlalchemy import ForeignKey, NullPool
@@ -28,6 +29,7 @@ import tarry
 
 DAY = 86400
 REMINDERS = 2
+USED = "This link has been used, or has expired."
 
 wf = tarry.Workflows()
 emails: list[str] = []  # stands in for a mail server
@@ -129,6 +131,27 @@ app = FastAPI(lifespan=lifespan)
 app.mount("/webhooks", tarry.web.webhooks())
 
 
+def page(body: str, refreshes: bool = False) -> str:
+    refresh = '<meta http-equiv="refresh" content="2">' if refreshes else ""
+    return f"<!doctype html>{refresh}<title>Expense</title>{body}"
+
+
+@app.exception_handler(HTTPException)
+async def problem_page(request: Request, error: HTTPException) -> Response:
+    return HTMLResponse(page(f"<p>{escape(error.detail)}</p>"), error.status_code)
+
+
+@app.middleware("http")
+async def for_browsers(request: Request, go_on: Callable[..., Awaitable[Response]]) -> Response:
+    """A form cannot send an Idempotency-Key. With one, a double click gets one reply twice."""
+    if not request.url.path.startswith("/webhooks/"):
+        return await go_on(request)
+    key = sha256(await request.body()).hexdigest()
+    request.scope["headers"].append((b"idempotency-key", key.encode()))
+    response = await go_on(request)
+    return HTMLResponse(page(f"<p>{USED}</p>"), 404) if response.status_code == 404 else response
+
+
 @app.post("/expenses", status_code=202)
 async def submit(expense: Expense) -> dict[str, str]:
     async with sessions.begin() as session:
@@ -143,13 +166,12 @@ async def confirmation_page(token: str) -> str:
     try:
         hook = await tarry.get_hook_by_token(token)
     except (tarry.HookNotFoundError, tarry.LimitError):
-        raise HTTPException(404, "This link has been used, or has expired.") from None
-    return f"""<!doctype html><title>Expense</title>
-<form method="post" action="/webhooks/{quote(token)}">
+        raise HTTPException(404, USED) from None
+    return page(f"""<form method="post" action="/webhooks/{quote(token)}">
   <p>Approve {escape(hook.metadata)}?</p>
   <button name="decision" value="yes">Approve</button>
   <button name="decision" value="no">Decline</button>
-</form>"""
+</form>""")
 
 
 @app.get("/expenses/{run_id}", response_class=HTMLResponse)
@@ -160,7 +182,7 @@ async def status_page(run_id: str) -> str:
     state = "submitted"
     with suppress(tarry.RunNotFoundError):  # it is still in the outbox
         state = (await tarry.get_run(run_id).attributes()).get("state", state)
-    return f"<!doctype html><title>Expense</title><p>{escape(state)}</p>"
+    return page(f"<p>{escape(state)}</p>", refreshes=state not in ("paid", "declined", "expired"))
 
 
 async def tour(url: str) -> None:

@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 import pytest
-from opentelemetry import metrics, trace
+from opentelemetry import baggage, context, metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import TracerProvider, sampling
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
@@ -133,3 +133,54 @@ async def test_a_frozen_exception_passes_through_a_steps_span(wf, worker, spans)
         with pytest.raises(tarry.WorkflowRunFailedError) as failed:
             await result(await tarry.start(flow))
     assert failed.value.error == Declined(402)
+
+
+@pytest.mark.parametrize("ratio", [0, 0.5, 1])
+async def test_runs_that_began_untraced_obey_the_sampler_whole(
+    wf, sqlite_store, monkeypatch, ratio
+):
+    @wf.step
+    async def work() -> None: ...
+
+    @wf.workflow
+    async def flow() -> None:
+        await work()
+
+    async with tarry.connect(sqlite_store):
+        runs = [await tarry.start(flow) for _ in range(60)]
+    sampler = sampling.ParentBased(sampling.TraceIdRatioBased(ratio))
+    exporter, provider = InMemorySpanExporter(), TracerProvider(sampler)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    async with tarry.Worker(wf, sqlite_store):
+        for run in runs:
+            await result(run)
+    traces = Counter(span.context.trace_id for span in exporter.get_finished_spans())
+    assert set(traces.values()) <= {2}
+    assert len(traces) == 60 * ratio if ratio != 0.5 else 8 < len(traces) < 52
+
+
+@pytest.mark.parametrize("is_sampled", [True, False])
+async def test_tracestate_and_baggage_reach_steps_and_children(wf, worker, spans, is_sampled):
+    @wf.step(concurrency=2)
+    async def look() -> list:
+        state = trace.get_current_span().get_span_context().trace_state
+        return [baggage.get_baggage("tenant"), state.get("vendor")]
+
+    @wf.workflow
+    async def flow(depth: int) -> list:
+        if depth:
+            return await (await tarry.start(flow, depth - 1)).return_value()
+        return await look()
+
+    state = trace.TraceState([("vendor", "v1")])
+    caller = trace.SpanContext(7, 8, True, trace.TraceFlags(is_sampled), state)
+    within = trace.set_span_in_context(trace.NonRecordingSpan(caller))
+    async with worker():
+        token = context.attach(baggage.set_baggage("tenant", "a b,\nc", within))
+        run = await tarry.start(flow, 1)
+        context.detach(token)
+        assert await result(run) == ["a b,\nc", "v1"]
+    assert {span.context.trace_state["vendor"] for span in spans()} == (
+        {"v1"} if is_sampled else set()
+    )

@@ -26,8 +26,9 @@ class Reader:
         self.worker_logs = []
 
     def follow(self, command, shown):
-        if command.startswith("tarry worker"):
-            self.worker = subprocess.Popen(shlex.split(command), **self.terminal)
+        if command.startswith(("tarry dev", "tarry worker")):
+            ports = ["--port", "0", "--webhooks-port", "0"] if " dev " in command else []
+            self.worker = subprocess.Popen([*shlex.split(command), *ports], **self.terminal)
             self.stack.enter_context(self.worker)
             self.stack.callback(self.worker.kill)
         elif assignment := re.fullmatch(r"(\w+)=\$\((.*)\)", command):

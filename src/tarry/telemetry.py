@@ -1,49 +1,46 @@
-"""OpenTelemetry traces and metrics. Spans come from live work and commits, never from replay."""
+"""OpenTelemetry traces. Spans come from live work and commits, never from replay."""
 
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from hashlib import blake2b
-from typing import Any
+from typing import Any, Literal
 
 from tarry.model import events
-from tarry.model.clock import SECOND
 from tarry.model.commands import NewRun
 from tarry.model.ids import short_hash
 
+_CARRIED = (
+    "traceparent",
+    "tracestate",
+    "baggage",
+)  # a line each, in a run's or a payload's `trace`
+
+
+def has_provider(kind: Literal["trace", "metrics"]) -> bool:
+    """False, at no cost, unless the application has installed one."""
+    api = sys.modules.get(f"opentelemetry.{kind}")
+    getter = "get_tracer_provider" if kind == "trace" else "get_meter_provider"
+    provider = "NoOp" if api is None else type(getattr(api, getter)()).__name__
+    return "Proxy" not in provider and "NoOp" not in provider
+
 
 def if_set_up() -> "Telemetry | None":
-    """None, at no cost, unless the application has installed a tracer or meter provider."""
-    for module, getter in (("trace", "get_tracer_provider"), ("metrics", "get_meter_provider")):
-        api = sys.modules.get(f"opentelemetry.{module}")
-        if api is not None:
-            provider = type(getattr(api, getter)()).__name__
-            if "Proxy" not in provider and "NoOp" not in provider:
-                return Telemetry()
-    return None
+    return Telemetry() if has_provider("trace") else None
 
 
 class Telemetry:
     def __init__(self) -> None:
-        from opentelemetry import metrics, trace
+        from opentelemetry import context, trace
+        from opentelemetry.baggage.propagation import W3CBaggagePropagator
+        from opentelemetry.propagators.composite import CompositePropagator
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        self._api = trace
+        self._api, self._contexts = trace, context
         self._tracer = trace.get_tracer("tarry")
-        self._propagator = TraceContextTextMapPropagator()
-        meter = metrics.get_meter("tarry")
-        self.backlog = meter.create_gauge("tarry.backlog", "{run}", "Runs due, with no worker")
-        self._wake = meter.create_histogram(
-            "tarry.wake.duration",
-            "s",
-            "From accepting a message to the body seeing it",
-            explicit_bucket_boundaries_advisory=[0.00025 * 2**power for power in range(20)],
-        )
-        self._commit_size = meter.create_histogram(
-            "tarry.commit.size", "{request}", "Requests that shared a commit"
-        )
-        self._conflicts = meter.create_counter(
-            "tarry.conflicts", "{conflict}", "Claims on a taken token, and writes that were fenced"
+        self._sampler = getattr(trace.get_tracer_provider(), "sampler", None)
+        self._propagator = CompositePropagator(
+            [TraceContextTextMapPropagator(), W3CBaggagePropagator()]
         )
 
     @contextmanager
@@ -95,44 +92,41 @@ class Telemetry:
                     span.set_status(self._api.StatusCode.ERROR, event.failure.short_name)
                 span.end(now * 1000)
 
-    def woke(self, micros: int) -> None:
-        self._wake.record(max(micros, 0) / SECOND)
-
-    def committed(self, requests: int, logged: Iterable[events.AnyEvent]) -> None:
-        self._commit_size.record(requests)
-        if conflicts := sum(isinstance(event, events.HookConflict) for event in logged):
-            self._conflicts.add(conflicts, {"tarry.kind": "token"})
-
-    def fenced(self) -> None:
-        self._conflicts.add(1, {"tarry.kind": "fence"})
-
     @contextmanager
     def _span(self, name: str, context: Any, attributes: dict[str, Any]) -> Iterator[Any]:
         # An exception's text may quote a payload or a token, so only its class is exported.
-        with self._tracer.start_as_current_span(
-            name,
-            context,
-            attributes=attributes,
-            record_exception=False,
-            set_status_on_exception=False,
-        ) as span:
-            try:
-                yield span
-            except Exception as error:
-                span.set_status(self._api.StatusCode.ERROR, type(error).__name__)
-                raise
+        attached = self._contexts.attach(context or self._contexts.get_current())
+        try:
+            with self._tracer.start_as_current_span(
+                name, attributes=attributes, record_exception=False, set_status_on_exception=False
+            ) as span:
+                try:
+                    yield span
+                except Exception as error:
+                    span.set_status(self._api.StatusCode.ERROR, type(error).__name__)
+                    raise
+        finally:
+            self._contexts.detach(attached)
 
     def _current(self) -> str | None:
         carrier: dict[str, str] = {}
         self._propagator.inject(carrier)
-        return carrier.get("traceparent")
+        return "\n".join(carrier.get(name, "") for name in _CARRIED).rstrip() or None
 
     def _extract(self, trace: str | None) -> Any:
-        return self._propagator.extract({"traceparent": trace or ""})
+        carrier = dict(zip(_CARRIED, (trace or "").split("\n"), strict=False))
+        return self._propagator.extract(carrier, self._contexts.Context())
 
     def of_run(self, run_id: str, trace: str | None) -> Any:
         """The context for spans that belong to a run."""
         if trace is None:  # its starter did not trace; its spans still share one trace
             digest = blake2b(run_id.encode(), digest_size=24).hexdigest()
-            trace = f"00-{digest[:32]}-{digest[32:]}-01"
+            trace = f"00-{digest[:32]}-{digest[32:]}-0{self._samples(int(digest[:32], 16)):d}"
         return self._extract(trace)
+
+    def _samples(self, trace_id: int) -> bool:
+        """What the sampler would say to that trace's first span."""
+        if self._sampler is None:
+            return True
+        verdict = self._sampler.should_sample(self._contexts.Context(), trace_id, "run")
+        return bool(verdict.decision.is_sampled())

@@ -22,6 +22,7 @@ from tests.application.shop import Paid, all_runs, bill, collect, until_delivere
 from tests.support import postgres
 from tests.support.commands import Tarry
 from tests.support.databases import is_sqlite, path_of, refuse_rows
+from tests.support.page import Html, mounted
 from tests.support.waiting import result, until, until_logged
 
 
@@ -444,3 +445,23 @@ async def test_job_that_finds_no_table_does_not_fail_the_one_that_would_make_it(
 def test_session_of_several_databases_is_told_what_to_pass():
     with pytest.raises(tarry.UsageError, match=r"session\.connection"):
         tarry.outbox(orm.Session())
+
+
+async def test_the_page_shows_refused_entries_and_retries_or_drops_them(store, database):
+    async def shown():
+        page = Html(await http.get("/outbox"))
+        ids = [each["value"] for _, each in page.tags if each.get("name") == "id"]
+        return len(ids) == 4 and (page, ids)
+
+    async with tarry.Worker(shop.wf, store, outboxes=[database]):
+        for name in ("<b>one</b>", "two"):
+            await sql(database, f"INSERT INTO tarry.outbox (workflow) VALUES ('{name}')")
+        async with mounted() as http:
+            page, ids = await until(shown)
+    assert "<b>one</b>" in page.text
+    form = {"outbox": page.hidden()["outbox"]}
+    async with tarry.connect(store), mounted(outboxes=[database]) as http:
+        for verb, id in ("drop", ids[0]), ("retry", ids[-1]):
+            assert (await http.post(f"/outbox/{verb}", data=form | {"id": id})).status_code == 303
+        assert "No entry has been refused" in (await http.get("/outbox")).text
+    assert await sql(database, "SELECT workflow FROM tarry.outbox") == [("two",)]

@@ -80,7 +80,7 @@ async def test_retry_needs_force_after_a_compensation(local):
         assert "force" in (await local("retry", run.run_id, code=1)).stderr
         assert (await local("retry", run.run_id, "--force")).stdout == f"{run.run_id} revived\n"
         assert await result(run) == "charged"
-    assert "--diverged" in await local.refusal("retry")
+    assert "filters" in await local.refusal("retry")
     assert "not both" in await local.refusal("retry", run.run_id, "--diverged")
 
 

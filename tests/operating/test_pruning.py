@@ -76,7 +76,13 @@ async def test_a_pruned_run_leaves_no_row_and_frees_its_key(store):
         await result(run)
         assert len(await tables_with_rows(store)) >= 12
         assert await prune(worker) == (2, 0)
-        assert await tables_with_rows(store) == {"workers", "counters", "shapes", "workflows"}
+        assert await tables_with_rows(store) == {
+            "workers",
+            "counters",
+            "shapes",
+            "workflows",
+            "signatures",
+        }
         assert await tarry.start(keyed, "t") != run
 
 
@@ -86,7 +92,13 @@ async def test_one_id_posted_to_two_tokens_of_a_run_is_forgotten_for_both(store)
             await Go().post(token, "same")
         await result(await tarry.start(two_tokens))
         assert await prune(worker) == (1, 0)
-        assert await tables_with_rows(store) == {"workers", "counters", "shapes", "workflows"}
+        assert await tables_with_rows(store) == {
+            "workers",
+            "counters",
+            "shapes",
+            "workflows",
+            "signatures",
+        }
 
 
 async def test_age_counts_from_a_runs_end(store):

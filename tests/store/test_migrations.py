@@ -26,7 +26,7 @@ from tests.support.older import make_format_1
 from tests.support.waiting import until, until_logged
 
 NEW_TABLES = ("stream_writes", "pieces", "counters", "withdrawals", "checkpoints", "work", "terms")
-NEW_TABLES += ("workflows", "outboxes", "past_logs")
+NEW_TABLES += ("workflows", "outboxes", "past_logs", "states", "signatures")
 
 
 async def version(store):

@@ -15,7 +15,7 @@ from tarry.store.postgres import statements as postgres_statements
 from tarry.store.sqlite import statements as sqlite_statements
 from tests.support.databases import TABLES, path_of
 
-READS_A_SMALL_TABLE = {"workers", "leased_workers"}
+READS_A_SMALL_TABLE = {"workers", "leased_workers", "signatures"}
 # Where the rules find or erase rows by a column that is not the whole key.
 BY_COLUMN = [
     (rows.RunRow, "owner"),
@@ -40,6 +40,8 @@ INDEX_OF = {
     "owned": "runs_owned",
     "expired_held": "held_expiry",
     "runs_listed": "runs_listed",
+    **dict.fromkeys(("last_to_fail", "count_failed_since"), "runs_failed"),
+    "backlog_in_manner": "work_by_manner",
     "workflows_with_status": "runs_listed",
 }
 

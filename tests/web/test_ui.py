@@ -9,7 +9,8 @@ import pytest
 
 import tarry
 from tarry.model.clock import to_micros
-from tarry.web.ui import pages, routes, throughput
+from tarry.web.ui import routes, throughput
+from tarry.web.ui.pages import one_run, runs
 from tests.support import page
 from tests.support.page import MARKUP, Approval, Html, failed_run, mounted, waiting_run
 from tests.support.waiting import result, types, until_logged
@@ -114,7 +115,7 @@ async def test_retry_needs_force_if_steps_ran_after_the_failure(wf, store):
 
 
 async def test_runs_are_filtered_and_paged(http, monkeypatch):
-    monkeypatch.setattr(pages, "ROWS", 2)
+    monkeypatch.setattr(runs, "ROWS", 2)
     a, b, c = [(await waiting_run(f"t{n}", team=f"x={n % 2}")).run_id for n in range(3)]
     failed = (await failed_run()).run_id
 
@@ -134,7 +135,7 @@ async def test_runs_are_filtered_and_paged(http, monkeypatch):
 
 
 async def test_a_long_log_is_shown_a_part_at_a_time(http, monkeypatch):
-    monkeypatch.setattr(pages, "EVENTS", 3)
+    monkeypatch.setattr(one_run, "EVENTS", 3)
     run = await waiting_run()
     await Approval(True, 1).resume("expense:1")
     await result(run)
@@ -172,7 +173,7 @@ async def test_a_token_shows_its_owners_and_held_payloads(http):
 
 
 async def test_hooks_are_filtered_and_paged_with_no_token_in_a_url(http, monkeypatch):
-    monkeypatch.setattr(pages, "ROWS", 2)
+    monkeypatch.setattr("tarry.web.ui.pages.tokens.ROWS", 2)
     runs = [await waiting_run(token) for token in ("other", "secret1", "secret2", "secret3")]
 
     def tokens(shown):

@@ -108,6 +108,6 @@ async def test_markup_in_an_attribute_a_token_or_an_error_stays_text(browser, sq
         await tab.get_by_text("Terminate", exact=True).click()
         await tab.locator("#terminate input").fill(MARKUP)
         await tab.get_by_role("button", name="Terminate this run").click()
-        await expect(tab.locator("#status")).to_have_text("cancelled")
+        await expect(tab.locator("#status")).to_have_text("terminated")
         await shows_it_as_text("#summary")
         assert [url for url in sent if "pre" in url.split("/", 4)[4]] == []

@@ -13,6 +13,7 @@ import pytest
 from tarry.codec import encoding, shapes
 from tarry.codec.typed import codec_for
 from tarry.web.ui import forms
+from tarry.web.ui.visit import RefusedFormError
 
 
 class Speed(enum.Enum):
@@ -43,13 +44,17 @@ class Order:
     replaces: "Order | None" = None
 
 
+def schema_of(kind):
+    return json.loads(shapes.SCHEMAS[shapes.shape_of(kind)])
+
+
 def fields_of(kind):
-    return forms.fields(json.loads(shapes.SCHEMAS[shapes.shape_of(kind)]))
+    return forms.fields(schema_of(kind))
 
 
 def filled(kind, texts):
-    fields = fields_of(kind)
-    payload = forms.payload(fields, {each.name: texts.get(each.label, "") for each in fields})
+    form = {each.name: texts.get(each.label, "") for each in fields_of(kind)}
+    payload = forms.read(schema_of(kind), form, "payload")
     return codec_for(kind).decode(encoding.encode(payload))
 
 
@@ -57,7 +62,8 @@ def test_each_type_gets_its_control():
     kinds = {each.label: each.kind for each in fields_of(Order)}
     assert kinds == {
         **dict.fromkeys(["urgent", "speed", "size", "gift"], "choice"),
-        **dict.fromkeys(["price", "at", "code", "address.city", "coupon"], "text"),
+        **dict.fromkeys(["code", "address.city", "coupon"], "text"),
+        **dict.fromkeys(["price", "at"], "spelt"),
         "weight": "number",
         "day": "date",
         "address.floor": "integer",
@@ -102,7 +108,7 @@ def test_a_number_is_never_guessed_at(text):
     class Weight:
         grams: float
 
-    with pytest.raises(ValueError, match="grams takes a number"):
+    with pytest.raises(RefusedFormError, match="grams takes a number"):
         filled(Weight, {"grams": text})
 
 

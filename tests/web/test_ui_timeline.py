@@ -5,12 +5,16 @@ import pytest
 from tarry.codec.failures import capture
 from tarry.model import events
 from tarry.model.clock import SECOND
-from tarry.web.ui import rendering
+from tarry.operating.history import Past
+from tarry.web.ui import rendering, timeline
 from tarry.web.ui.axis import Axis
-from tarry.web.ui.timeline import lanes
 
 DAY = 86400 * SECOND
 FAILURE = capture(OSError("down"))
+
+
+def lanes(log, began):
+    return timeline.lanes([Past(0, event, False) for event in log], began, {})
 
 
 def bars(lane):

@@ -9,6 +9,7 @@ from tarry.cli import (
     acting,
     checking,
     copying,
+    developing,
     inspecting,
     keys,
     limits,
@@ -47,6 +48,7 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands=[
+        developing.dev,
         serving.worker,
         serving.ui,
         starting.start,

@@ -1,99 +1,101 @@
 """The commands that change runs: from `cancel` to `rewind`."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
-from functools import partial
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import click
 
 from tarry.cli import output
-from tarry.cli.parameters import BAD_NEWS, TEXT, find_all, json_option, on_store
+from tarry.cli.parameters import BAD_NEWS, TEXT, filter_options, find_all, json_option, on_store
 from tarry.client import reviving
-from tarry.client.runs import get_run
 from tarry.errors import EntityConflictError, RunNotFoundError, UsageError
-from tarry.operating import runs
+from tarry.operating import acting, finding
+from tarry.operating.acting import Order, Outcome
+from tarry.operating.finding import Filters
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
-_AT_ONCE = 50  # they share a commit
-
-runs_argument = click.argument("prefixes", metavar="RUN...", nargs=-1, required=True)
 _reason_option = click.option("--reason", type=TEXT, help="Recorded in the run's log.")
 
 
+class Choice(NamedTuple):
+    prefixes: tuple[str, ...]
+    filters: Filters
+    dry_run: bool
+    yes: bool
+    as_json: bool
+
+
+def choosing(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command the ways to choose runs, as its argument `choice`."""
+
+    @functools.wraps(command)
+    def gathering(**given: Any) -> Any:
+        return command(choice=Choice(*map(given.pop, Choice._fields)), **given)
+
+    for option in (
+        json_option,
+        click.option("--yes", "-y", is_flag=True, help="With filters: do not ask first."),
+        click.option("--dry-run", is_flag=True, help="Only list the runs."),
+        filter_options,
+        click.argument("prefixes", metavar="[RUN]...", nargs=-1),
+    ):
+        gathering = option(gathering)  # type: ignore[assignment]
+    return gathering
+
+
 @click.command(short_help="Cancel runs, and let them clean up.")
-@runs_argument
+@choosing
 @_reason_option
-@json_option
 @on_store
-async def cancel(
-    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
-) -> int | None:
+async def cancel(store: Store, choice: Choice, reason: str | None) -> int | None:
     """Cancel runs. Their running steps settle, and then their clean-up runs."""
-    found = await find_all(store, prefixes)
-    return await for_each(
-        found, lambda run: get_run(run.id).cancel(reason=reason), "cancel requested", as_json
-    )
+    return await act(store, Order("cancel", reason), choice)
 
 
 @click.command()
-@runs_argument
+@choosing
 @_reason_option
-@json_option
 @on_store
-async def terminate(
-    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
-) -> int | None:
+async def terminate(store: Store, choice: Choice, reason: str | None) -> int | None:
     """End runs now, with no clean-up, and free their tokens."""
-    found = await find_all(store, prefixes)
-    return await for_each(
-        found, lambda run: get_run(run.id).terminate(reason=reason), "terminated", as_json
-    )
+    return await act(store, Order("terminate", reason), choice)
 
 
 @click.command(short_help="Revive failed runs, or try stalled ones now.")
-@click.argument("prefixes", metavar="[RUN]...", nargs=-1)
+@choosing
 @click.option("--diverged", is_flag=True, help="Every run that a bad deploy failed.")
 @click.option("--force", is_flag=True, help="Even if steps ran after the failure.")
-@json_option
 @on_store
-async def retry(
-    store: Store, prefixes: tuple[str, ...], diverged: bool, force: bool, as_json: bool
-) -> int | None:
+async def retry(store: Store, choice: Choice, diverged: bool, force: bool) -> int | None:
     """Revive failed runs, from where each failure began, or try stalled runs now."""
-    if bool(prefixes) == diverged:
-        raise UsageError("Name the runs to retry, or give --diverged, but not both.")
-    found = await (runs.failed_by_deploy(store) if diverged else find_all(store, prefixes))
-    if not found:
+    order = Order("retry", force=force)
+    if not diverged:
+        return await act(store, order, choice)
+    if choice.prefixes or choice.filters != Filters():
+        raise UsageError("Choose the runs to retry, or give --diverged, but not both.")
+    if not (found := await finding.failed_by_deploy(store)):
         output.note("No run has failed by divergence.")
-    if any(run.status == "stalled" for run in found):
-        output.note("A stalled run stalls again, unless a worker's code can now go on with it.")
-    # Newest first, so that a parent finds its child alive again.
-    found.sort(key=lambda run: run.created_at, reverse=True)
-    return await for_each(found, partial(reviving.retry, store, force=force), "revived", as_json)
+    return await _act_on(store, order, _in_order(order, found), choice)
 
 
 @click.command(short_help="Hold runs until they are unpaused.")
-@runs_argument
+@choosing
 @click.option("--reason", type=TEXT, help="Shown while the run is paused.")
-@json_option
 @on_store
-async def pause(
-    store: Store, prefixes: tuple[str, ...], reason: str | None, as_json: bool
-) -> int | None:
+async def pause(store: Store, choice: Choice, reason: str | None) -> int | None:
     """Hold runs. Their running steps finish, and payloads are kept for them."""
-    found = await find_all(store, prefixes)
-    return await for_each(found, lambda run: get_run(run.id).pause(reason), "paused", as_json)
+    return await act(store, Order("pause", reason), choice)
 
 
 @click.command()
-@runs_argument
-@json_option
+@choosing
 @on_store
-async def unpause(store: Store, prefixes: tuple[str, ...], as_json: bool) -> int | None:
+async def unpause(store: Store, choice: Choice) -> int | None:
     """Let paused runs go on."""
-    found = await find_all(store, prefixes)
-    return await for_each(found, lambda run: get_run(run.id).unpause(), "unpaused", as_json)
+    return await act(store, Order("unpause"), choice)
 
 
 @click.command(short_help="Take a run back to just before an event.")
@@ -104,41 +106,69 @@ async def unpause(store: Store, prefixes: tuple[str, ...], as_json: bool) -> int
 @on_store
 async def rewind(store: Store, prefix: str, seq: int, force: bool, as_json: bool) -> int | None:
     """Have an ended, stalled or paused run go on from just before the event SEQ."""
-    act = partial(reviving.rewind, store, seq=seq, force=force)
-    return await for_each([await runs.find(store, prefix)], act, "rewound", as_json)
-
-
-async def for_each(
-    found: list[RunRow], act: Callable[[RunRow], Awaitable[None]], done: str, as_json: bool
-) -> int | None:
-    """One run's refusal does not stop the others, and what was done is told whatever happens."""
-    refusals: dict[str, str | None] = {}
-
-    async def attempt(run: RunRow) -> None:
-        try:
-            await act(run)
-            refusals[run.id] = None
-        except (EntityConflictError, RunNotFoundError) as error:
-            refusals[run.id] = str(error)
-
+    run = await finding.find(store, prefix)
     try:
-        with output.progress(output.counted(len(found), "run"), len(found)) as advance:
-            for first in range(0, len(found), _AT_ONCE):
-                await asyncio.gather(*map(attempt, found[first : first + _AT_ONCE]))
-                advance(len(refusals))
+        await reviving.rewind(store, run, seq, force=force)
+    except (EntityConflictError, RunNotFoundError) as error:
+        return _report([Outcome(run.id, False, None, str(error))], as_json)
+    return _report([Outcome(run.id, True, "rewound")], as_json)
+
+
+async def act(store: Store, order: Order, choice: Choice) -> int | None:
+    if bool(choice.prefixes) == (choice.filters != Filters()):
+        raise UsageError(f"Name the runs to {order.verb}, or give filters, but not both.")
+    if choice.prefixes:
+        ids = _in_order(order, await find_all(store, choice.prefixes))
+    else:
+        filters = await finding.as_meant(store, choice.filters)
+        ids, order.only = await acting.chosen(store, order.verb, filters), filters.status
+        if not choice.dry_run:
+            _confirm(order.verb, len(ids), choice.yes)
+    return await _act_on(store, order, ids, choice)
+
+
+def _in_order(order: Order, runs: list[RunRow]) -> list[str]:
+    if order.verb == "retry":  # newest first, so that a parent finds its child alive again
+        runs = sorted(runs, key=lambda run: run.created_at, reverse=True)
+    return [run.id for run in runs]
+
+
+def _confirm(verb: str, count: int, is_sure: bool) -> None:
+    what = f"{verb} {output.counted(count, 'run')}"
+    if not count:
+        output.note(f"No run that matches is one to {verb}.")
+    elif is_sure:
+        output.note(f"Going to {what}.")
+    elif not sys.stdin.isatty():
+        raise UsageError(f"This would {what}, and there is no terminal to ask at. Add --yes.")
+    else:
+        click.confirm(f"{what.capitalize()}?", abort=True, err=True)
+
+
+async def _act_on(store: Store, order: Order, ids: list[str], choice: Choice) -> int | None:
+    """What was done is told, whatever happens."""
+    if choice.dry_run:
+        output.note(f"Would {order.verb} {output.counted(len(ids), 'run')}.")
+        return _report([Outcome(run_id, True, None) for run_id in ids], choice.as_json)
+    outcomes: list[Outcome] = []
+    try:
+        with output.progress(output.counted(len(ids), "run"), len(ids)) as advance:
+            async for outcome in acting.on_each(store, order, ids):
+                outcomes.append(outcome)
+                advance(len(outcomes))
     finally:
-        _report(refusals, done, as_json)
-    return BAD_NEWS if any(refusals.values()) else None
+        code = _report(outcomes, choice.as_json)
+    if any(each.outcome == acting.TO_BE_TRIED for each in outcomes):
+        output.note("A stalled run stalls again, unless a worker's code can now go on with it.")
+    return code
 
 
-def _report(refusals: dict[str, str | None], done: str, as_json: bool) -> None:
+def _report(outcomes: list[Outcome], as_json: bool) -> int | None:
     if as_json:
-        output.as_json(
-            [{"run_id": key, "ok": not why, "error": why} for key, why in refusals.items()]
-        )
-        return
-    for run_id, why in refusals.items():
-        if why is None:
-            output.line(f"{run_id} {done}")
+        output.as_json(outcomes)
+    for each in [] if as_json else outcomes:
+        if each.error is None:
+            output.line(" ".join(filter(None, [each.run_id, each.outcome])))
         else:
-            output.error(why)
+            output.error(each.error)
+    return None if all(each.ok for each in outcomes) else BAD_NEWS

@@ -13,13 +13,18 @@ from tarry.errors import UsageError
 from tarry.runtime.definitions import Workflows, as_list
 
 
-def load(app: str) -> list[Workflows]:
+def split(app: str) -> tuple[str, str]:
     source, _, name = app.rpartition(":")
     if not source or not name:
         raise UsageError(f"APP is module:name or file.py:name, such as app.py:wf, not {app!r:.80}.")
-    is_file = source.endswith(".py")
-    if is_file and not os.path.isfile(source):
+    if source.endswith(".py") and not os.path.isfile(source):
         raise UsageError(f"There is no file {source}.")
+    return source, name
+
+
+def load(app: str) -> list[Workflows]:
+    source, name = split(app)
+    is_file = source.endswith(".py")
     try:
         with redirect_stdout(sys.stderr):  # standard output is the command's own
             module = _import_file(Path(source).resolve()) if is_file else _import_module(source)

@@ -10,7 +10,7 @@ from tarry.cli.parameters import BAD_NEWS, json_option, store_option
 from tarry.client.connection import Client
 from tarry.operating import health
 from tarry.operating.checking import Check, Findings
-from tarry.operating.runs import UNFINISHED
+from tarry.operating.finding import UNFINISHED
 from tarry.runtime.definitions import by_name
 from tarry.store import formats
 from tarry.store.backend import Backend

@@ -1,21 +1,18 @@
 """The commands that list and export: `runs`, `hooks`, `health` and `export`."""
 
-from typing import Any
-
 import click
 
 from tarry.cli import output, parameters
 from tarry.cli.output import Cell
-from tarry.cli.parameters import BAD_NEWS, MOMENT, TEXT, json_option, on_store
+from tarry.cli.parameters import BAD_NEWS, TEXT, json_option, on_store
 from tarry.cli.showing import pairs
 from tarry.client import checking
 from tarry.errors import HookNotFoundError, UsageError
-from tarry.model.events import RunStatus
+from tarry.operating import arrivals
 from tarry.operating import health as store_health
 from tarry.operating import hooks as tokens
-from tarry.operating.runs import RunView, find, listed
+from tarry.operating.finding import Filters, RunView, as_meant, listed
 from tarry.operating.values import as_text
-from tarry.store import listing
 from tarry.store.store import Store
 
 _WORKER_HEADINGS = (
@@ -25,41 +22,16 @@ _WORKER_HEADINGS = (
 
 
 @click.command()
-@click.option("--status", type=click.Choice(listing.STATUSES))
-@click.option("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
-@click.option("--key", type=parameters.name("start key"), help="The key that it was started with.")
-@parameters.attributes_option("Only runs with this attribute. May be repeated.")
-@click.option("--parent", metavar="RUN", help="Only that run's children.")
-@click.option("--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago.")
-@click.option("--until", type=MOMENT, help="Created before then.")
+@parameters.filter_options
 @parameters.limit_option
 @click.option("--after", metavar="RUN", help="Go on from the last run of an earlier list.")
 @json_option
 @on_store
 async def runs(
-    store: Store,
-    status: RunStatus | None,
-    workflow: str | None,
-    parent: str | None,
-    since: int | None,
-    until: int | None,
-    limit: int,
-    after: str | None,
-    as_json: bool,
-    **filters: Any,
+    store: Store, filters: Filters, limit: int, after: str | None, as_json: bool
 ) -> None:
     """List runs, newest first."""
-    if status is not None:
-        filters["statuses"] = (status,)
-    if workflow is not None:
-        filters["workflows"] = (workflow,)
-    if parent is not None:
-        filters["parent"] = (await find(store, parent)).id
-    before = listing.NEWEST if until is None else (until, "")
-    if after is not None:
-        last = await find(store, after)
-        before = min(before, (last.created_at, last.id))
-    found = await listed(store, limit=limit + 1, since=since or 0, before=before, **filters)
+    found = await listed(store, await as_meant(store, filters), limit + 1, after)
     if as_json:
         output.as_json(found[:limit])
     elif not found:
@@ -74,7 +46,7 @@ async def runs(
 
 def _run_row(run: RunView) -> tuple[Cell, ...]:
     error = "" if run.error is None else "{type}: {message}".format_map(run.error)
-    facts = run.run_id, run.workflow, run.status, run.created_at, run.ended_at
+    facts = run.run_id, run.workflow, run.outcome, run.created_at, run.ended_at
     return *facts, pairs(run.attributes), error
 
 
@@ -162,16 +134,18 @@ async def _show_token(store: Store, token: str, limit: int, as_json: bool) -> No
 
 
 async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool) -> int | None:
-    arrival = await tokens.arrival(store, token, resume_id)
+    arrival = await arrivals.of(store, token, resume_id)
     if as_json:
         output.as_json(arrival)
+    elif arrival.state == "skipped":
+        output.line(f"It was accepted, and run {arrival.run_id} skipped it: {arrival.reason}")
     elif arrival.run_id is not None:
         output.line(f"It was accepted for run {arrival.run_id}.")
     elif arrival.accepted:
         output.line("It was accepted, and is held for the token's next hook.")
     else:
         output.line("It has not arrived, or has expired, or its run was pruned.")
-    return None if arrival.accepted else BAD_NEWS
+    return BAD_NEWS if arrival.state in ("unknown", "skipped") else None
 
 
 @click.command(short_help="Print the workers, the backlog and the stalled runs.")
@@ -231,8 +205,8 @@ def _print_health(report: store_health.StoreHealth) -> None:
         )
     if report.queues:
         output.line()
-        rows = [(each.queue, bounded(each.waiting), each.workers) for each in report.queues]
-        output.table(("QUEUE", "WAITING FOR A SLOT", "WORKERS"), rows)
+        rows = [(e.queue, bounded(e.waiting), e.next_since, e.workers) for e in report.queues]
+        output.table(("QUEUE", "WAITING FOR A SLOT", "THE NEXT SINCE", "WORKERS"), rows)
     for each in report.queues:
         if each.unserved:
             output.line()

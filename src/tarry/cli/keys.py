@@ -3,7 +3,8 @@
 import click
 
 from tarry.cli import output
-from tarry.cli.parameters import all_outboxes, json_option, on_store, outbox_option
+from tarry.cli.parameters import json_option, on_store, outbox_option
+from tarry.operating.outboxes import opened as all_outboxes
 from tarry.store import reading, rotating
 from tarry.store.rows import OutboxRow
 from tarry.store.secrecy.keys import new_key

@@ -1,37 +1,25 @@
 """`tarry limits` and `tarry limit`: what the limits are, and changing them."""
 
-from types import EllipsisType
-
 import click
 
 from tarry.cli import output, parameters
 from tarry.cli.parameters import TEXT, Checked, json_option, on_store
-from tarry.client.limiting import change_to
-from tarry.errors import UsageError
-from tarry.model import durations
-from tarry.model.permits import Change, Claim, parse_terms
+from tarry.model.permits import Change
 from tarry.operating import queues
 from tarry.operating.queues import LimitView
-from tarry.store.rules.limiting import SetLimit
 from tarry.store.store import Store
 
-_NONE = "none"
 _name_argument = click.argument("name", type=TEXT)
 _per_option = click.option("--per", type=TEXT, help="Only for this value, such as one tenant.")
 
 
 def _concurrency(text: str) -> str:
-    if text.strip().lower() != _NONE:
-        if not text.strip().isdecimal():
-            raise UsageError(f"{text!r:.80} is no concurrency. Give a whole number, or 'none'.")
-        parse_terms(int(text), None)
-    return text.strip().lower()
+    queues.typed_change(text, None)
+    return text
 
 
 def _rate(text: str) -> str:
-    if text.strip().lower() == _NONE:
-        return _NONE
-    durations.parse_rate(text)
+    queues.typed_change(None, text)
     return text
 
 
@@ -45,8 +33,7 @@ async def limits(store: Store, name: str | None, limit: int, as_json: bool) -> N
     if name is None:
         found = await queues.limits(store)
     else:
-        found = [each async for each in queues.uses(store, await queues.find_limit(store, name))]
-        found.sort(key=lambda each: (-each.waiting, -each.running, each.per or ""))
+        _, found = await queues.in_detail(store, await queues.find_limit(store, name))
     if as_json:
         output.as_json(found[:limit])
     elif not found:
@@ -91,11 +78,7 @@ async def set_(
     as_json: bool,
 ) -> None:
     """Set a limit. It outlasts deploys, until it is reset."""
-    count: int | EllipsisType | None = ...
-    if concurrency is not None:
-        count = None if concurrency == _NONE else int(concurrency)
-    change = change_to(count, ... if rate is None else None if rate == _NONE else rate)
-    await _change(store, name, per, change, as_json)
+    await _change(store, name, per, queues.typed_change(concurrency, rate), as_json)
 
 
 @limit.command()
@@ -111,10 +94,9 @@ async def reset(store: Store, name: str, per: str | None, as_json: bool) -> None
 async def _change(
     store: Store, name: str, per: str | None, change: Change | None, as_json: bool
 ) -> None:
-    row = await queues.find_limit(store, name)
-    await store.call(SetLimit(Claim(row.name, per, row.declared().terms), change))
+    name = await queues.set_limit(store, name, per, change)
     if as_json:
-        output.as_json({"name": row.name, "per": per, "ok": True})
+        output.as_json({"name": name, "per": per, "ok": True})
     else:
-        which = row.name if per is None else f"{row.name} of {per}"
+        which = name if per is None else f"{name} of {per}"
         output.line(f"{which} {'reset' if change is None else 'set'}")

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tarry.cli import output
-from tarry.cli.parameters import all_outboxes, json_option, limit_option, on_store, outbox_option
+from tarry.cli.parameters import json_option, limit_option, on_store, outbox_option
 from tarry.errors import UsageError
 from tarry.operating import outboxes as views
 from tarry.store.outbox import tables
@@ -36,7 +36,7 @@ def sql(dialect: Any) -> None:
 async def refused(store: Store, outboxes: tuple[str, ...], limit: int, as_json: bool) -> None:
     """List the refused entries, each with its reason."""
     found: list[views.Refused] = []
-    async with all_outboxes(store, outboxes) as opened:
+    async with views.opened(store, outboxes) as opened:
         for each in _at_least_one(opened):
             found += await views.refused(each, store.warden.keys, limit - len(found))
     if as_json:
@@ -57,8 +57,8 @@ async def retry(
     store: Store, ids: tuple[int, ...], is_all: bool, outboxes: tuple[str, ...]
 ) -> None:
     """Have refused entries delivered again."""
-    async with all_outboxes(store, outboxes) as opened:
-        chosen = await _chosen(opened, ids, is_all)
+    async with views.opened(store, outboxes) as opened:
+        chosen = await views.chosen(_at_least_one(opened), _named(ids, is_all))
         for each, names in chosen.items():
             await each.retry(names)
     output.line(f"Entries to be tried again: {sum(map(len, chosen.values())):,}.")
@@ -71,8 +71,8 @@ async def retry(
 @on_store
 async def drop(store: Store, ids: tuple[int, ...], is_all: bool, outboxes: tuple[str, ...]) -> None:
     """Delete refused entries."""
-    async with all_outboxes(store, outboxes) as opened:
-        chosen = await _chosen(opened, ids, is_all)
+    async with views.opened(store, outboxes) as opened:
+        chosen = await views.chosen(_at_least_one(opened), _named(ids, is_all))
         for each, names in chosen.items():
             await each.settle(dict.fromkeys(names))
     output.line(f"Entries deleted: {sum(map(len, chosen.values())):,}.")
@@ -84,18 +84,7 @@ def _at_least_one(opened: list[Outbox]) -> list[Outbox]:
     return opened
 
 
-async def _chosen(
-    opened: list[Outbox], ids: tuple[int, ...], is_all: bool
-) -> dict[Outbox, list[str]]:
+def _named(ids: tuple[int, ...], is_all: bool) -> tuple[int, ...] | None:
     if bool(ids) == is_all:
         raise UsageError("Name the entries by their ids, or give --all, but not both.")
-    chosen = {
-        each: {entry.id: entry.name async for entry in each.entries() if is_all or entry.id in ids}
-        for each in _at_least_one(opened)
-    }
-    for id in ids:
-        if (count := sum(id in names for names in chosen.values())) != 1:
-            raise UsageError(
-                f"{'More than one' if count else 'No'} outbox has a refused entry {id}."
-            )
-    return {each: [*names.values()] for each, names in chosen.items()}
+    return ids or None

@@ -18,7 +18,8 @@ _COLOURS = {
         ("failed", "stalled", "dead", "run_failed", "step_failed", "hook_conflict"), "red"
     ),
     **dict.fromkeys(
-        ("cancelled", "paused", "draining", "run_cancelled", "step_retrying"), "yellow"
+        ("cancelled", "terminated", "paused", "draining", "run_cancelled", "step_retrying"),
+        "yellow",
     ),
     **dict.fromkeys(("running", "hook_received"), "cyan"),
 }

@@ -4,9 +4,7 @@ import asyncio
 import functools
 import os
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager, suppress
-from datetime import UTC, datetime
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +14,9 @@ from tarry.client.connection import Client
 from tarry.codec import json_input
 from tarry.errors import TarryError, UsageError
 from tarry.model import durations, limits
-from tarry.model.clock import Clock, to_micros
-from tarry.operating import runs
-from tarry.store.locations import other_outboxes
-from tarry.store.outbox.database import Outbox, ServesAnotherError
+from tarry.operating import finding, moments
+from tarry.operating.finding import Filters
+from tarry.store import listing
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
@@ -43,19 +40,6 @@ class Checked(click.types.StringParamType):
 def _duration(text: str) -> str:
     durations.parse(text)
     return text
-
-
-def _moment(text: str) -> int:
-    """A time, or a length of time before now."""
-    with suppress(ValueError):
-        when = datetime.fromisoformat(text.strip().removesuffix("UTC").strip())
-        return to_micros(when if when.tzinfo else when.replace(tzinfo=UTC))
-    with suppress(UsageError):
-        if any(each.isalpha() for each in text):
-            return Clock().now() - durations.parse(text.strip().removesuffix("ago")).micros
-    raise UsageError(
-        f"{text!r:.80} is no time. Write it as '2027-01-31 09:00', in UTC, or as '2h'."
-    )
 
 
 def _text(text: str) -> str:
@@ -85,16 +69,20 @@ def _address(text: str) -> Address:
 
 def read_json(argument: str) -> Any:
     """The text itself, @FILE, or - for standard input."""
+    return json_input.parse(_json_text(argument), keeps_digits=True)
+
+
+def _json_text(argument: str) -> bytes:
     if argument == "-":
-        return json_input.parse(sys.stdin.buffer.read())
+        return sys.stdin.buffer.read()
     if argument.startswith("@"):
         try:
-            return json_input.parse(Path(argument[1:]).expanduser().read_bytes())
+            return Path(argument[1:]).expanduser().read_bytes()
         except OSError as error:
             raise UsageError(f"Cannot read {argument[1:]!r}: {error.strerror}.") from None
     if argument.endswith(".json"):
         raise UsageError(f"To read JSON from a file, write @{argument:.200}")
-    return json_input.parse(os.fsencode(argument))
+    return os.fsencode(argument)
 
 
 def name(what: str) -> Checked:
@@ -110,9 +98,10 @@ def _age(text: str) -> str:
 
 AGE = Checked("duration", _age)
 DURATION = Checked("duration", _duration)
-MOMENT = Checked("time", _moment)
+MOMENT = Checked("time", moments.parse)
 TEXT = Checked("text", _text)
 ADDRESS = Checked("host:port", _address)
+PORT = click.IntRange(0, 2**16 - 1)
 
 store_option = click.option(
     "--store",
@@ -147,6 +136,26 @@ def attributes_option(text: str) -> Callable[[Any], Any]:
     )
 
 
+def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a command the filters of `tarry runs`, as its argument `filters`."""
+
+    @click.option("--status", type=click.Choice(listing.STATUSES))
+    @click.option("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
+    @click.option("--key", type=name("start key"), help="The key that it was started with.")
+    @attributes_option("Only runs with this attribute. May be repeated.")
+    @click.option("--parent", metavar="RUN", help="Only that run's children.")
+    @click.option(
+        "--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago."
+    )
+    @click.option("--until", type=MOMENT, help="Created before then.")
+    @functools.wraps(command)
+    def gathering(**given: Any) -> Any:
+        filters = Filters(**{field: given.pop(field) for field in Filters.__struct_fields__})
+        return command(filters=filters, **given)
+
+    return gathering  # type: ignore[no-any-return]
+
+
 def in_store(
     location: str | None,
     work: Callable[[Store], Awaitable[int | None]],
@@ -171,23 +180,7 @@ def on_store(command: Callable[..., Awaitable[int | None]]) -> Callable[..., int
     return store_option(run)
 
 
-@asynccontextmanager
-async def all_outboxes(store: Store, locations: Iterable[str]) -> AsyncIterator[list[Outbox]]:
-    """With the one in the store's own database. Each comes once, however its URL is spelt."""
-    found: dict[object, Outbox] = {}
-    charter = store.warden.edition.charter
-    if (own := store.backend.outbox) is not None:
-        with suppress(ServesAnotherError):
-            found[await own.id_for(charter) or own] = own
-    async with other_outboxes(store.backend, locations) as others:
-        for outbox in others:
-            if not await outbox.exists():
-                raise UsageError(f"There is no outbox in {outbox.name}.")
-            found.setdefault(await outbox.id_for(charter) or outbox, outbox)
-        yield [*found.values()]
-
-
 async def find_all(store: Store, prefixes: tuple[str, ...]) -> list[RunRow]:
     """All or nothing, so that one mistyped id leaves the other runs untouched too."""
-    found = [await runs.find(store, prefix) for prefix in prefixes]
+    found = [await finding.find(store, prefix) for prefix in prefixes]
     return list({run.id: run for run in found}.values())

@@ -1,43 +1,34 @@
 """The commands that remove runs: `delete` and `prune`."""
 
-from contextlib import suppress
-
 import click
 
 from tarry.cli import output
-from tarry.cli.acting import for_each, runs_argument
-from tarry.cli.parameters import AGE, all_outboxes, find_all, json_option, on_store, outbox_option
+from tarry.cli.acting import Choice, act, choosing
+from tarry.cli.parameters import AGE, json_option, on_store, outbox_option
 from tarry.errors import RunNotFoundError
 from tarry.model import durations
 from tarry.model.clock import to_datetime
+from tarry.operating.acting import Order
+from tarry.operating.outboxes import opened as all_outboxes
 from tarry.store import deleting, pruning
-from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
 
 @click.command(short_help="Remove ended runs for good.")
-@runs_argument
+@choosing
 @outbox_option
-@json_option
 @on_store
-async def delete(
-    store: Store, prefixes: tuple[str, ...], outboxes: tuple[str, ...], as_json: bool
-) -> int | None:
+async def delete(store: Store, choice: Choice, outboxes: tuple[str, ...]) -> int | None:
     """Remove ended runs and their descendants for good, but for detached ones."""
-
-    async def delete_rows(run: RunRow) -> None:
-        with suppress(RunNotFoundError):  # it has gone with an ancestor
-            await deleting.delete_rows(store, run, opened)
-
     async with all_outboxes(store, outboxes) as opened:
         try:
-            found = await find_all(store, prefixes)
+            outcome = await act(store, Order("delete", outboxes=opened), choice)
         except RunNotFoundError:
-            if await deleting.scrub(store):
+            if not choice.dry_run and await deleting.scrub(store):
                 output.note("An earlier delete has now been cleared from the store's files.")
             raise
-        outcome = await for_each(found, delete_rows, "deleted", as_json)
-    await deleting.scrub(store)
+    if not choice.dry_run:
+        await deleting.scrub(store)
     return outcome
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import difflib
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from inspect import Parameter
@@ -13,11 +14,11 @@ from tarry.cli import apps, output, parameters
 from tarry.cli.parameters import BAD_NEWS, DURATION, json_option, read_json, store_option
 from tarry.client.connection import Client
 from tarry.client.runs import get_run
-from tarry.codec import annotations
+from tarry.codec import annotations, shapes, typed_in
 from tarry.errors import RunCancelledError, TypeValidationError, UsageError, WorkflowRunFailedError
 from tarry.model.clock import Clock
 from tarry.model.commands import NewRun
-from tarry.operating import resuming, runs
+from tarry.operating import arrivals, resuming, runs
 from tarry.operating.values import as_text
 from tarry.runtime.definitions import Workflow, by_name
 from tarry.store import reading
@@ -99,6 +100,8 @@ def _request(workflow: Workflow[..., Any], given: Any) -> NewRun:
     for key, value in named.items():
         if declared[key].kind is Parameter.VAR_POSITIONAL and not isinstance(value, list):
             raise UsageError(f"The argument {key!r} of {workflow.name} must be a list.")
+    schema = json.loads(shapes.of_parameters(workflow.signature))
+    named = typed_in.checked(named, schema, "arguments", fully=False)
     request = workflow.new_run(*workflow.signature.arrange(named), Clock().now())
     for path in _dropped(named, workflow.signature.decode_named(request.arguments), ""):
         raise TypeValidationError(f"{workflow.name} takes no field {path[1:]:.200}.")
@@ -169,11 +172,15 @@ def resume(
     """Deliver JSON to the hook that holds TOKEN, and print its run's id."""
     value = read_json(payload)
 
-    async def deliver(opened: Store) -> None:
-        hook = await resuming.resume(token, value, resume_id, wait)
+    async def deliver(opened: Store) -> int | None:
+        hook, sent_as = await resuming.resume(token, value, resume_id, wait)
+        arrival = await arrivals.verdict(opened, token, sent_as)
         if as_json:
             output.as_json({"run_id": hook.run_id, "hook_id": hook.hook_id})
         else:
             output.line(hook.run_id)
+        if arrival.state == "skipped":
+            output.error(f"The run has skipped the payload: {arrival.reason}")
+        return BAD_NEWS if arrival.state == "skipped" else None
 
     return parameters.in_store(store, deliver)

@@ -55,6 +55,7 @@ class Client:
         self.store: Store
         self.tokens: TokenActors
         self.supervisor: Supervisor | None = None  # of a worker
+        self.outbox_locations: list[Location] = []  # the same
 
     def _backend(self) -> Backend:
         return backend_for(self._location)

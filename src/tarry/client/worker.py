@@ -77,7 +77,9 @@ class Worker(Client):
             if prune_after is None
             else durations.length_in_seconds("prune_after", prune_after),
         )
-        self._outboxes = [outboxes] if isinstance(outboxes, str | os.PathLike) else [*outboxes]
+        self.outbox_locations = (
+            [outboxes] if isinstance(outboxes, str | os.PathLike) else [*outboxes]
+        )
         self._queues: list[str] | None = _as_queues(queues)
         self._exit = AsyncExitStack()
 
@@ -101,7 +103,7 @@ class Worker(Client):
                 stack.enter_context(collector.relaxed())
                 stack.enter_context(exits.contained(self.store.loop))
                 outboxes = await stack.enter_async_context(
-                    other_outboxes(self.store.backend, self._outboxes, create=True)
+                    other_outboxes(self.store.backend, self.outbox_locations, create=True)
                 )
                 self.store.on_failure = partial(
                     handler_for, catalog.workflows, self.store.clock.now

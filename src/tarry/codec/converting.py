@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pydantic import TypeAdapter
     from pydantic_core import SchemaValidator
 
+_MOST_PROBLEMS, _LONGEST_PROBLEM = 20, 500
 _LONGEST_NAME = 120
 
 
@@ -122,14 +123,25 @@ class Converter:
             cause = error.message if isinstance(error, PydanticUserError) else repr(error)
             return f"{what} cannot be checked against {name}: {cause}"
         # pydantic's own text quotes the values, which must stay out of logs.
-        problems = dict.fromkeys(
-            ".".join([what, *_steps(problem["loc"])]) + f": {problem['msg']}"
-            for problem in _likeliest(error.errors(include_input=False, include_url=False))
-        )
+        problems = dict.fromkeys(f"{'.'.join([what, *at])}: {text}" for at, text in _listed(error))
         return f"{what} does not fit {name} ({'; '.join([*problems][:3])})."
 
 
 converter_for = annotations.by_class(Converter)
+
+
+def problems_in(error: Exception) -> dict[str, str]:
+    """What a class has against a value, by the path of each field."""
+    found: dict[str, str] = {}
+    if hasattr(cause := error.__context__, "error_count"):  # pydantic's
+        for path, text in _listed(cause)[:_MOST_PROBLEMS]:
+            found.setdefault(".".join(path)[:_LONGEST_PROBLEM], text[:_LONGEST_PROBLEM])
+    return found or {"": str(error)[:_LONGEST_PROBLEM]}
+
+
+def _listed(error: Any) -> list[tuple[list[str], str]]:
+    problems = _likeliest(error.errors(include_input=False, include_url=False))
+    return [(_steps(each["loc"]), each["msg"]) for each in problems]
 
 
 def _likeliest(problems: list[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import IntEnum
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from uuid import UUID
 
 from tarry.codec import decoding, shapes
@@ -26,6 +26,8 @@ _FORMATS = {
     "decimal": Decimal,
 }
 _TYPES = {"boolean": bool, "integer": int, "number": float, "string": str, "null": type(None)}
+_ROOT = ("payload",)
+_MOMENTS = {datetime: "2030-01-31T09:00:00Z", date: "2030-01-31", time: "09:00"}
 BOUNDS = {
     "minimum": operator.ge,
     "maximum": operator.le,
@@ -46,34 +48,43 @@ class Rigour(IntEnum):
     TYPED_IN = 2  # and no field that it lacks
 
 
-class _Doubt(str):
-    """Of a value that only the class can judge."""
+Path = tuple[str | int, ...]
 
 
-def check(value: Any, schema: dict[str, Any], path: str = "payload", *, typed_in: bool) -> None:
-    """Raises if the value is sure not to fit.
+class Slip(NamedTuple):
+    path: Path
+    problem: str
+    # doubt: only the class can judge. tag and type: it is meant for another member of a union.
+    kind: Literal["doubt", "ambiguous", "tag", "type", "other"] = "other"
 
-    What a person has typed in is held to more: a class would drop a misspelt field in silence, and
-    a run would skip a value that breaks a bound.
-    """
+    def __str__(self) -> str:
+        return f"{spelt(self.path)} {self.problem}"
+
+
+def spelt(path: Path) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def check(value: Any, schema: dict[str, Any]) -> None:
+    """Raises if the value is sure not to fit."""
     if not schema.get(shapes.OPAQUE):
-        checker = Checker(schema.get("$defs", {}), Rigour.TYPED_IN if typed_in else Rigour.SURE)
-        for problem in checker.slips(value, schema, path):
-            raise TypeValidationError(f"The hook takes {schema.get('title')}, but {problem}.")
+        for slip in Checker(schema.get("$defs", {}), Rigour.SURE).slips(value, schema, _ROOT):
+            raise TypeValidationError(f"The hook takes {schema.get('title')}, but {slip}.")
 
 
 def is_newly_refused(payload: bytes, registered: str, today: str) -> bool:
     """Whether the schema that a hook was created with accepts the payload, and today's does not."""
 
-    def slips(schema: dict[str, Any], value: Any) -> set[str]:
-        return {*Checker(schema.get("$defs", {}), Rigour.EXACT).slips(value, schema, "payload")}
+    def slips(schema: dict[str, Any], value: Any) -> set[Slip]:
+        return {*Checker(schema.get("$defs", {}), Rigour.EXACT).slips(value, schema, _ROOT)}
 
     then, now = json.loads(registered), json.loads(today)
     # A default need not be valid, so the payload is also tried without its sender's.
     for read in (decoding.decode_without_classes, decoding.decode_without_defaults):
         with suppress(SerializationError):
             old = slips(then, value := read(payload))
-            if then.get(shapes.OPAQUE) or all(isinstance(each, _Doubt) for each in old):
+            if then.get(shapes.OPAQUE) or all(each.kind == "doubt" for each in old):
                 return bool(slips(now, value) - old)
     return False
 
@@ -81,10 +92,10 @@ def is_newly_refused(payload: bytes, registered: str, today: str) -> bool:
 def check_stored(payload: bytes, schema_text: str) -> None:
     schema = json.loads(schema_text)
     try:
-        check(decoding.decode_without_classes(payload), schema, typed_in=False)
+        check(decoding.decode_without_classes(payload), schema)
     except TypeValidationError as misfit:
         try:  # the sender's class may have gained a field, and a default need not be valid
-            check(decoding.decode_without_defaults(payload), schema, typed_in=False)
+            check(decoding.decode_without_defaults(payload), schema)
         except TypeValidationError:
             raise misfit from None
 
@@ -103,17 +114,15 @@ class Checker(NamedTuple):
     definitions: dict[str, Any]
     rigour: Rigour
 
-    def slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+    def slips(self, value: Any, schema: dict[str, Any], path: Path) -> Iterator[Slip]:
         schema = shapes.resolve(schema, self.definitions)
         if isinstance(value, decoding.Unrestored) or ("format" in schema and not self.rigour):
             return
         if self.rigour is Rigour.EXACT and schema.get("format") not in (None, *_FORMATS):
-            yield _Doubt(f"{path} may not be a valid {schema['format']}")
+            yield Slip(path, f"may not be a valid {schema['format']}", "doubt")
             return
         if options := options_of(schema):
-            found = [next(self.slips(value, each, path), "") for each in options]
-            if all(found):
-                yield found[0]
+            yield from self._union_slips(value, options, path)
             return
         name = schema["format"] if schema.get("format") in _FORMATS else schema.get("type", "")
         if name == "object":
@@ -121,38 +130,57 @@ class Checker(NamedTuple):
         elif name == "array":
             yield from self._item_slips(value, schema, path)
         elif kind := _FORMATS.get(name) or _TYPES.get(name):
+            if self.rigour is Rigour.TYPED_IN and kind in _MOMENTS and _is_bare_number(value, kind):
+                advice = f"is a number that has several readings. Write it as {_MOMENTS[kind]}"
+                yield Slip(path, advice, "ambiguous")
+                return
             try:
-                value = codec_for(kind).converter.validate(value, path)
+                value = codec_for(kind).converter.validate(value, "value")
             except TypeValidationError:
                 # Dates and their like are strings in a schema, so only JSON's own types can tell.
                 if isinstance(value, str | int | float | list | dict | None):
                     hint = " (ISO 8601)" if kind in (datetime, date, time, timedelta) else ""
-                    yield f"{path} is not a valid {name}{hint}"
+                    yield Slip(path, f"is not a valid {name}{hint}", "type")
                 elif self.rigour is Rigour.EXACT:
-                    yield _Doubt(f"{path} may not be a valid {name}")
+                    yield Slip(path, f"may not be a valid {name}", "doubt")
                 return
         sure_bounds = ("enum",) if name in _TYPES else ()
         for bound in BOUNDS if self.rigour >= Rigour.EXACT else sure_bounds:
             with suppress(TypeError, ArithmeticError, re.error):  # then only the class can tell
                 if bound in schema and not BOUNDS[bound](value, schema[bound]):
                     problem = "is not one of" if bound == "enum" else f"breaks its {bound},"
-                    yield f"{path} {problem} {schema[bound]!r}"
+                    is_tag = bound in ("enum", "const")
+                    yield Slip(path, f"{problem} {schema[bound]!r}", "tag" if is_tag else "other")
 
-    def _item_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+    def _union_slips(self, value: Any, options: list[dict[str, Any]], path: Path) -> list[Slip]:
+        """Those of the member that was most likely meant."""
+
+        def distance(slips: list[Slip]) -> tuple[int, ...]:
+            is_other_type = any(each.kind == "type" and each.path == path for each in slips)
+            has_other_tag = any(e.kind == "tag" and len(e.path) == len(path) + 1 for e in slips)
+            return is_other_type, has_other_tag, sum(each.kind == "other" for each in slips)
+
+        found = []
+        for option in options:
+            if not (slips := [*self.slips(value, option, path)]):
+                return []
+            found.append(slips)
+        return found[0][:1] if self.rigour is Rigour.EXACT else min(found, key=distance)
+
+    def _item_slips(self, value: Any, schema: dict[str, Any], path: Path) -> Iterator[Slip]:
         if not isinstance(value, list | tuple | set | frozenset | deque):
-            if (
-                self.rigour is Rigour.TYPED_IN or "items" in schema
-            ):  # a named tuple takes a dict too
-                yield f"{path} is not a list"
+            # A named tuple takes a dict too.
+            if self.rigour is Rigour.TYPED_IN or "items" in schema:
+                yield Slip(path, "is not a list", "type")
             return
         first = schema.get("prefixItems", [])
         for place, item in enumerate(value):
             expected = first[place] if place < len(first) else schema.get("items", {})
-            yield from self.slips(item, expected, f"{path}[{place}]")
+            yield from self.slips(item, expected, (*path, place))
 
-    def _field_slips(self, value: Any, schema: dict[str, Any], path: str) -> Iterator[str]:
+    def _field_slips(self, value: Any, schema: dict[str, Any], path: Path) -> Iterator[Slip]:
         if not isinstance(value, dict):
-            yield f"{path} is not an object"
+            yield Slip(path, "is not an object", "type")
             return
         fields = schema.get("properties", {})
         others = schema.get(
@@ -161,12 +189,21 @@ class Checker(NamedTuple):
         names = field_names(fields)
         for name, item in value.items():
             if isinstance(field := fields.get(names.get(name), others), dict):
-                yield from self.slips(item, field, f"{path}.{name}")
+                yield from self.slips(item, field, (*path, str(name)))
             elif not field:
-                yield f"{path} has no field {name!r:.80}; it has {', '.join(fields) or 'none'}"
+                yield Slip(path, f"has no field {name!r:.80}; it has {', '.join(fields) or 'none'}")
         for name in schema.get("required", ()):
             if name not in map(names.get, value):
-                yield f"{path}.{name} is missing"
+                yield Slip((*path, name), "is missing")
+
+
+def _is_bare_number(value: Any, kind: type) -> bool:
+    """pydantic would take 20300131 for seconds. A JSON number may be a Unix time of our era."""
+    if isinstance(value, str):
+        return re.fullmatch(r"\s*[-+]?[0-9.]+\s*", value) is not None and value.count(".") < 2
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return kind is time or not (10**9 <= value < 2 * 10**9 or 10**12 <= value < 2 * 10**12)
 
 
 def options_of(schema: dict[str, Any]) -> list[dict[str, Any]]:
@@ -182,33 +219,3 @@ def field_names(fields: dict[str, Any]) -> dict[str, str]:
     """The field that each key stands for."""
     aliases = {alias: name for name in fields for alias in fields[name].get(shapes.ALIASES, ())}
     return {name: name for name in fields} | aliases
-
-
-def with_secrets(value: Any, schema: dict[str, Any]) -> Any:
-    """Parsed JSON, with each text that the schema calls a secret marked as one."""
-    from pydantic import SecretStr  # slow to import
-
-    def marked(value: Any, schemas: list[Any]) -> Any:
-        options = [each for each in schemas if isinstance(each, dict)]
-        for place, option in enumerate(options):
-            options[place] = option = shapes.resolve(option, schema.get("$defs", {}))
-            options += [*option.get("anyOf", ()), *option.get("oneOf", ())]
-        if isinstance(value, str) and any(each.get("format") == "password" for each in options):
-            return SecretStr(value)
-        if isinstance(value, list) and options:
-            return [marked(item, _item_schemas(options, place)) for place, item in enumerate(value)]
-        if isinstance(value, dict) and options:
-            return {key: marked(item, _field_schemas(options, key)) for key, item in value.items()}
-        return value
-
-    return marked(value, [schema]) if '"password"' in json.dumps(schema) else value
-
-
-def _item_schemas(options: list[dict[str, Any]], place: int) -> list[Any]:
-    firsts = [(each.get("prefixItems", []), each.get("items")) for each in options]
-    return [first[place] if place < len(first) else others for first, others in firsts]
-
-
-def _field_schemas(options: list[dict[str, Any]], key: str) -> list[Any]:
-    fields = [(each.get("properties", {}), each.get("additionalProperties")) for each in options]
-    return [each.get(field_names(each).get(key), others) for each, others in fields]

@@ -31,6 +31,11 @@ def decode(stored: bytes, what: str) -> Any:
     return Adapter(roster, what, by_alias=False).read(data)
 
 
+def contents(stored: bytes) -> bytes:
+    """The value, without where its classes are."""
+    return msgpack.decode(stored)[0]  # type: ignore[no-any-return]
+
+
 def class_at(module: str, name: str) -> type | None:
     """Looks in the modules that are imported, as stored data never chooses an import."""
     for home in chain([module], (each for each in [*sys.modules] if has_moved(each, module))):

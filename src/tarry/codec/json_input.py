@@ -9,10 +9,19 @@ from tarry.errors import LimitError, UsageError
 from tarry.model import limits
 
 
-def parse(text: str | bytes) -> Any:
+class Written(float):
+    """A number with its text, until it is known whether a Decimal is meant."""
+
+    def __init__(self, text: str) -> None:
+        _float(text)
+        self.text = text
+
+
+def parse(text: str | bytes, *, keeps_digits: bool = False) -> Any:
+    number = Written if keeps_digits else _float
     try:
         return json.loads(
-            text, object_pairs_hook=_object, parse_constant=_constant, parse_float=_float
+            text, object_pairs_hook=_object, parse_constant=_constant, parse_float=number
         )
     except UsageError:
         raise

@@ -41,7 +41,7 @@ class _Comparison:
         elif "enum" in old or "const" in old:
             checker = fitting.Checker(self._new, fitting.Rigour.EXACT)
             for value in old.get("enum", [old.get("const")]):
-                if any(checker.slips(value, new, path)):
+                if any(checker.slips(value, new, ())):
                     yield f"{path} can no longer be {value!r}"
         elif options := fitting.options_of(new):
             found = [next(self.problems(old, each, path), "") for each in options]

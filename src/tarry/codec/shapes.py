@@ -5,7 +5,9 @@ from enum import Enum
 from functools import cache, lru_cache
 from typing import Any
 
+from tarry.codec.signature import Signature
 from tarry.codec.typed import codec_for
+from tarry.errors import TarryError
 from tarry.model.ids import short_hash
 
 OPAQUE = "x-custom-validation"
@@ -13,6 +15,14 @@ CONVERTS = "x-converts"  # it is opaque for a validator of the application's own
 OPEN = "x-generic"  # of a class without its type arguments
 NEEDS_TYPE_ARGUMENTS = "?"  # stands for the shape of a payload that no such class can take
 ALIASES = "x-aliases"  # of a property
+NAMES = "x-names"  # of an enum's members
+_PLAIN = {
+    Any: {},
+    str: {"type": "string"},
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    bool: {"type": "boolean"},
+}
 # Kinds of pydantic validator, and options on one, that accept more than their JSON Schema says.
 _LENIENT_KINDS = {"function-before", "function-wrap", "function-plain", "complex"}
 _LENIENT_OPTIONS = {"coerce_numbers_to_str", "on_error", "pydantic_js_annotation_functions"}
@@ -22,24 +32,45 @@ SCHEMAS: dict[str, str] = {}  # by id, for a worker to store beside its hooks
 @lru_cache(maxsize=1024)
 def shape_of(payload_type: Any) -> str:
     """The id of the class's schema."""
-    adapter = codec_for(payload_type).converter.adapter
-    try:
-        wrapped = adapter.json_schema(by_alias=False, schema_generator=_schema_generator())
-    except Exception:  # some field's type has no JSON form
-        schema: dict[str, Any] = {"title": payload_type.__name__, OPAQUE: True}
-    else:
-        definitions = wrapped.get("$defs", {})
-        schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
-        if _is_lenient(adapter.core_schema):
-            schema[OPAQUE] = True
-            if _converts(adapter.core_schema):
-                schema[CONVERTS] = True
+    schema = _schema_of(payload_type) or {"title": payload_type.__name__, OPAQUE: True}
     if getattr(payload_type, "__parameters__", ()):
         schema[OPEN] = True
     text = json.dumps(schema)
     shape_id = short_hash(text)
     SCHEMAS[shape_id] = text
     return shape_id
+
+
+def of_parameters(signature: Signature) -> str:
+    """As the fields of one object. Their defaults are left out, as one may be a secret."""
+    fields: dict[str, Any] = {}
+    whole = {"title": signature.name, "type": "object", "properties": fields}
+    try:
+        hints = signature.hints()
+    except TarryError:  # starting it will say why
+        return json.dumps({"title": signature.name})
+    if all(hint in [*_PLAIN] for hint in hints.values()):  # pydantic is slow to import
+        fields |= {name: _PLAIN[hint] for name, hint in hints.items()}
+    else:
+        found = _schema_of(tuple.__class_getitem__((*hints.values(),)))
+        fields |= zip(hints, found.pop("prefixItems", [{}] * len(hints)), strict=True)
+        whole |= {key: found[key] for key in ("$defs", OPAQUE) if key in found}
+    return json.dumps(whole | {"required": signature.required()})
+
+
+def _schema_of(annotation: Any) -> dict[str, Any]:
+    try:
+        adapter = codec_for(annotation).converter.adapter
+        wrapped = adapter.json_schema(by_alias=False, schema_generator=_schema_generator())
+    except Exception:  # some field's type has no JSON form
+        return {}
+    definitions = wrapped.get("$defs", {})
+    schema = dict(resolve(wrapped["prefixItems"][0], definitions), **{"$defs": definitions})
+    if _is_lenient(adapter.core_schema):
+        schema[OPAQUE] = True
+        if _converts(adapter.core_schema):
+            schema[CONVERTS] = True
+    return schema
 
 
 @cache
@@ -54,6 +85,9 @@ def _schema_generator() -> Any:
             found = super().generate_inner(schema)
             names = [path[0] for path in _alias_paths(schema) if len(path) == 1]
             return found | {ALIASES: names} if names else found
+
+        def enum_schema(self, schema: Any) -> dict[str, Any]:
+            return super().enum_schema(schema) | {NAMES: [each.name for each in schema["members"]]}
 
         def decimal_schema(self, schema: Any) -> dict[str, Any]:
             """Marked, as it would otherwise pass for any text."""

@@ -155,6 +155,9 @@ class Signature:
         """Arguments of exactly these types need no look."""
         return tuple(codec.scalar for codec, _ in self._codecs.values())
 
+    def hints(self) -> dict[str, Any]:
+        return {name: codec.annotation for name, (codec, _) in self._codecs.items()}
+
     def required(self) -> list[str]:
         return [
             name

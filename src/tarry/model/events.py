@@ -258,6 +258,7 @@ class HookReceived(HookLifeEvent, tag="hook_received"):
     taken: bytes | None = None
     post: Post | None = None
     has_more: bool = False  # the token keeps further ones, until the body asks for them
+    problems: dict[str, str] | None = None  # for which it was skipped, by field
 
     @property
     def is_gone(self) -> bool:

@@ -85,6 +85,10 @@ class Route(NamedTuple):
     def line(self) -> str:
         return f"{self.queue} {self.slot} {int(self.is_suspect)} {self.target}"
 
+    @property
+    def shown_queue(self) -> str:
+        return DEFAULT_QUEUE if self.queue in (BOUND, RUNS) else self.queue
+
     @classmethod
     def of(cls, line: str) -> "Route":
         queue, slot, is_suspect, target = line.split(" ", 3)

@@ -18,7 +18,7 @@ from tarry.errors import (
 from tarry.model.events import RunCreated
 from tarry.model.holds import PYTHON, Build
 from tarry.operating import hooks, timeline
-from tarry.operating.runs import UNFINISHED
+from tarry.operating.finding import UNFINISHED
 from tarry.runtime.specs import WorkflowSpec
 from tarry.store import listing
 from tarry.store.rows import RunRow, TokenRow

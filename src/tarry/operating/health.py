@@ -1,16 +1,15 @@
 """The store's workers, and the work that waits for them."""
 
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 
 from tarry.model.clock import to_datetime
 from tarry.model.events import RunStatus
-from tarry.operating import holds, queues
+from tarry.operating import holds, queues, workers
+from tarry.operating.finding import UNFINISHED
 from tarry.operating.queues import QueueView
-from tarry.operating.runs import UNFINISHED
-from tarry.store import listing, reading
+from tarry.store import listing
 from tarry.store.rows import WorkerRow
 from tarry.store.store import Store
 
@@ -19,7 +18,7 @@ COUNT_LIMIT = 10_000  # counting stops here, so that the answer is quick in a st
 
 class WorkerView(Struct):
     worker_id: str
-    state: Literal["live", "draining", "dead"]
+    state: workers.State
     host: str
     pid: int
     started_at: datetime
@@ -56,12 +55,10 @@ class StoreHealth(Struct):
 
 async def health(store: Store) -> StoreHealth:
     now = store.clock.now()
-    rows = await reading.workers(store)
-    workers = [await _worker(store, row, now) for row in rows]
-    live = [row for row, view in zip(rows, workers, strict=True) if view.state == "live"]
-    waiting = await queues.queues(store, live, COUNT_LIMIT)
-    names = {name for status in UNFINISHED for name in await listing.workflows_with(store, status)}
-    backlog = [await _backlog(store, name, workers, now) for name in sorted(names)]
+    roll = await workers.roll(store)
+    views = [await _worker(store, row, roll.state(row)) for row in roll.rows]
+    waiting = await queues.queues(store, roll.live, COUNT_LIMIT)
+    backlog = await _backlog(store, roll, now)
     stranded = [each.workflow for each in backlog if each.unfinished and not each.workers]
     runs = {status: await count(store, status) for status in listing.STATUSES}
     stalls = {
@@ -76,7 +73,7 @@ async def health(store: Store) -> StoreHealth:
     healthy = not (stranded or stalls or any(each.unserved for each in waiting))
     name, at = store.backend.name, to_datetime(now)
     return StoreHealth(
-        healthy, name, at, COUNT_LIMIT, workers, runs, backlog, stranded, stalls, waiting
+        healthy, name, at, COUNT_LIMIT, views, runs, backlog, stranded, stalls, waiting
     )
 
 
@@ -85,12 +82,19 @@ async def count(store: Store, status: RunStatus, limit: int | None = None) -> in
     return int(found)
 
 
-async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
-    is_gone = row.id != store.id and store.backend.doorbell.is_gone(row.id)
+async def failed_since(store: Store, since: int) -> int:
+    found = 0
+    for name in await listing.workflows_with(store, "failed"):
+        where = {"workflow": name, "since": since, "limit": COUNT_LIMIT - found}
+        found += (await store.read("count_failed_since", **where))[0][0]
+    return found
+
+
+async def _worker(store: Store, row: WorkerRow, state: workers.State) -> WorkerView:
     ((runs,),) = await store.read("count_owned", worker=row.id, limit=COUNT_LIMIT)
     return WorkerView(
         row.id,
-        "dead" if is_gone or row.lease_until <= now else "draining" if row.draining else "live",
+        state,
         row.host,
         row.pid,
         to_datetime(row.started_at),
@@ -104,11 +108,22 @@ async def _worker(store: Store, row: WorkerRow, now: int) -> WorkerView:
     )
 
 
-async def _backlog(store: Store, workflow: str, workers: list[WorkerView], now: int) -> Backlog:
-    ((unfinished, stalled, due, oldest),) = await store.read(
-        "backlog_of_workflow", workflow=workflow, now=now, limit=COUNT_LIMIT
-    )
-    able = sum(each.state == "live" and workflow in each.workflows for each in workers)
-    return Backlog(
-        workflow, unfinished, stalled, due, None if oldest is None else to_datetime(oldest), able
-    )
+async def _backlog(store: Store, roll: workers.Roll, now: int) -> list[Backlog]:
+    left = [
+        (name, count, since)
+        for worker, since in roll.dead.items()
+        for name, count in await store.read(
+            "left_by_worker", worker=worker, now=now, limit=COUNT_LIMIT
+        )
+    ]
+    names = {name for status in UNFINISHED for name in await listing.workflows_with(store, status)}
+    found = []
+    for name in sorted(names):
+        where = {"workflow": name, "limit": COUNT_LIMIT}
+        ((unfinished,),) = await store.read("count_unfinished", **where)
+        ((stalled, due, oldest),) = await store.read("backlog_of_workflow", now=now, **where)
+        for _, count, since in (each for each in left if each[0] == name):
+            due, oldest = min(due + count, COUNT_LIMIT), min(oldest or since, since)
+        due_since = None if oldest is None else to_datetime(oldest)
+        found.append(Backlog(name, unfinished, stalled, due, due_since, roll.able(name)))
+    return found

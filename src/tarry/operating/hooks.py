@@ -54,6 +54,7 @@ class Owner(Struct):
 
 
 class HeldPayload(Struct):
+    place: int
     resume_id: str
     accepted_at: datetime
     expires_at: datetime
@@ -64,12 +65,8 @@ class TokenView(Struct):
     hook: HookView
     owners: list[Owner]  # newest first, as far back as their runs are not pruned
     held: list[HeldPayload]  # in the order that they will be delivered
+    more_held_from: int | None  # the place of the next
     schema: dict[str, Any] | None  # the JSON Schema of the live hook's payloads
-
-
-class Arrival(Struct):
-    accepted: bool
-    run_id: str | None  # None while the payload is held
 
 
 def _state(row: TokenRow, now: int) -> State:
@@ -96,7 +93,9 @@ async def in_use(
     return [HookView.of(row, now) for row in rows]
 
 
-async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | None:
+async def token(
+    store: Store, token: str, *, limit: int = 100, held_from: int | None = None
+) -> TokenView | None:
     """All about one token, with up to `limit` owners and held payloads. None if it is unknown."""
     row = await reading.token(store, limits.check_name("token", token))
     past = await store.rows(PastHookRow, "past_hooks_of_token", token=token, limit=limit)
@@ -110,20 +109,22 @@ async def token(store: Store, token: str, *, limit: int = 100) -> TokenView | No
         if each.run_id and each.hook_id
     ]
     fitting = _HELD_BYTES * row.held_count // max(1, row.held_bytes)
-    held = await store.rows(
-        HeldRow, "held_of_token", token=token, limit=max(1, min(limit, fitting))
-    )
+    first = row.held_first if held_from is None else held_from
+    count = max(1, min(limit, fitting))
+    held = await store.rows(HeldRow, "held_of_token", token=token, first=first, limit=count + 1)
     return TokenView(
         HookView.of(row, store.clock.now()),
         owners[:limit],
-        [*map(_held_payload, held)],
+        [_held_payload(each, brief=True) for each in held[:count]],
+        held[count].seq if held[count:] else None,
         await schema_of(store, row),
     )
 
 
-async def arrival(store: Store, token: str, resume_id: str) -> Arrival:
-    rows = await store.read("run_of_resume", token=token, resume_id=resume_id)
-    return Arrival(bool(rows), rows[0][0] if rows else None)
+async def held_payload(store: Store, token: str, place: int) -> HeldPayload | None:
+    where = {"token": limits.check_name("token", token), "first": place, "limit": 1}
+    rows = await store.rows(HeldRow, "held_of_token", **where)
+    return next((_held_payload(row, brief=False) for row in rows if row.seq == place), None)
 
 
 async def schema_of(store: Store, row: TokenRow | None) -> dict[str, Any] | None:
@@ -131,11 +132,12 @@ async def schema_of(store: Store, row: TokenRow | None) -> dict[str, Any] | None
     return next((json.loads(text) for (text,) in rows), None)
 
 
-def _held_payload(row: HeldRow) -> HeldPayload:
+def _held_payload(row: HeldRow, *, brief: bool) -> HeldPayload:
     accepted_at, expires_at = to_datetime(row.accepted_at), to_datetime(row.expires_at)
     if not isinstance(event := decode_message(row.event), HookReceived):
-        return HeldPayload("", accepted_at, expires_at, "(It cannot be read.)")
-    return HeldPayload(event.resume_id, accepted_at, expires_at, _brief(event.payload))
+        return HeldPayload(row.seq, "", accepted_at, expires_at, "(It cannot be read.)")
+    payload = display(event.payload, brief=brief)
+    return HeldPayload(row.seq, event.resume_id, accepted_at, expires_at, payload)
 
 
 def _brief(data: bytes | None) -> Any:

@@ -1,16 +1,19 @@
 """The entries that an outbox could not deliver."""
 
-from contextlib import suppress
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
 
-from tarry.errors import TarryError
+from tarry.errors import TarryError, UsageError
 from tarry.operating.values import as_text, display
+from tarry.store.locations import Location, other_outboxes
 from tarry.store.outbox import entries
-from tarry.store.outbox.database import Outbox
+from tarry.store.outbox.database import Outbox, ServesAnotherError
 from tarry.store.outbox.entries import Entry, Message
 from tarry.store.secrecy.keys import Keys
+from tarry.store.store import Store
 
 
 class Refused(Struct):
@@ -22,6 +25,36 @@ class Refused(Struct):
     token: str | None
     arguments: Any
     payload: Any
+
+
+@asynccontextmanager
+async def opened(store: Store, locations: Iterable[Location]) -> AsyncIterator[list[Outbox]]:
+    """With the one in the store's own database. Each comes once, however its URL is spelt."""
+    found: dict[object, Outbox] = {}
+    charter = store.warden.edition.charter
+    if (own := store.backend.outbox) is not None:
+        with suppress(ServesAnotherError):
+            found[await own.id_for(charter) or own] = own
+    async with other_outboxes(store.backend, locations) as others:
+        for outbox in others:
+            if not await outbox.exists():
+                raise UsageError(f"There is no outbox in {outbox.name}.")
+            found.setdefault(await outbox.id_for(charter) or outbox, outbox)
+        yield [*found.values()]
+
+
+async def chosen(outboxes: list[Outbox], ids: Collection[int] | None) -> dict[Outbox, list[str]]:
+    """The names of those refused entries, or with None of all."""
+    found = {
+        each: {e.id: e.name async for e in each.entries() if ids is None or e.id in ids}
+        for each in outboxes
+    }
+    for id in ids or ():
+        if (count := sum(id in names for names in found.values())) != 1:
+            raise UsageError(
+                f"{'More than one' if count else 'No'} outbox has a refused entry {id}."
+            )
+    return {each: [*names.values()] for each, names in found.items()}
 
 
 async def refused(outbox: Outbox, keys: Keys, limit: int) -> list[Refused]:

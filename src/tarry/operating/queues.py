@@ -2,18 +2,22 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
+from datetime import datetime
+from types import EllipsisType
 
 from msgspec import Struct
 
+from tarry.client.limiting import change_to
 from tarry.errors import UsageError
 from tarry.model import bounds, lines
-from tarry.model.clock import SECOND
+from tarry.model.clock import SECOND, to_datetime
 from tarry.model.durations import Rate
+from tarry.model.limits import text_size
 from tarry.model.lines import Route
-from tarry.model.permits import Terms
+from tarry.model.permits import Change, Claim, Terms
 from tarry.store import reading
 from tarry.store.rows import LimitRow, TermsRow, WorkerRow
-from tarry.store.rules.limiting import Permits
+from tarry.store.rules.limiting import Permits, SetLimit
 from tarry.store.store import Store
 
 _PERIODS = {"d": 86400 * SECOND, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECOND}
@@ -22,6 +26,7 @@ _PERIODS = {"d": 86400 * SECOND, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECO
 class QueueView(Struct):
     queue: str
     waiting: int  # steps that need only a slot
+    next_since: datetime  # how long the step whose turn is next has waited
     workers: int  # live ones that list it
     unserved: list[str]  # its waiting steps that none of them has
 
@@ -29,18 +34,19 @@ class QueueView(Struct):
 async def queues(store: Store, live: list[WorkerRow], count_limit: int) -> list[QueueView]:
     waiting: Counter[str] = Counter()
     steps: dict[str, set[str]] = {}
-    for line, count in await store.read("routes_with_work", limit=count_limit):
-        route = None if line == lines.BOUND else Route.of(line)
-        if route is None or route.queue in (lines.BOUND, lines.DEFAULT_QUEUE):
-            waiting[lines.DEFAULT_QUEUE] += count
-        else:
-            waiting[route.queue] += count
-            steps.setdefault(route.queue, set()).add(route.target)
+    firsts: dict[str, int] = {}
+    for line, count, since in await store.read("routes_with_work", limit=count_limit):
+        queue = lines.DEFAULT_QUEUE if line == lines.BOUND else Route.of(line).shown_queue
+        waiting[queue] += count
+        firsts[queue] = min(firsts.setdefault(queue, since), since)
+        if queue != lines.DEFAULT_QUEUE:
+            steps.setdefault(queue, set()).add(Route.of(line).target)
     served = [served_by(row) for row in live]
     return [
         QueueView(
             queue,
             min(count, count_limit),
+            to_datetime(firsts[queue]),
             sum(queue in each for each in served),
             sorted(steps.get(queue, set()).difference(*(each.get(queue, ()) for each in served))),
         )
@@ -77,18 +83,46 @@ def _as_text(rate: Rate) -> str:
 async def limits(store: Store) -> list[LimitView]:
     found = []
     async for row in reading.terms(store):
-        declared = row.declared()
-        whole = _view(row.name, None, declared.in_force, declared.change is not None)
-        has_changes = whole.is_changed
-        async for each in uses(store, row):
-            whole.running, whole.waiting = (
-                whole.running + each.running,
-                whole.waiting + each.waiting,
-            )
-            has_changes |= each.is_changed
-        if declared.terms != Terms() or has_changes or whole.running or whole.waiting:
+        whole, values = await in_detail(store, row)
+        is_set = whole.is_changed or any(each.is_changed for each in values)
+        if row.declared().terms != Terms() or is_set or whole.running or whole.waiting:
             found.append(whole)
     return found
+
+
+async def in_detail(store: Store, row: TermsRow) -> tuple[LimitView, list[LimitView]]:
+    """The limit as a whole, and its values, with the most waiting first."""
+    declared, values = row.declared(), [each async for each in uses(store, row)]
+    whole = _view(row.name, None, declared.in_force, declared.change is not None)
+    whole.running = sum(each.running for each in values)
+    whole.waiting = sum(each.waiting for each in values)
+    return whole, sorted(values, key=lambda each: (-each.waiting, -each.running, each.per or ""))
+
+
+def typed_change(concurrency: str | None, rate: str | None) -> Change:
+    """None leaves that part as it is, and the word "none" lifts it."""
+    count: int | EllipsisType | None = ...
+    if concurrency is not None and not _is_none(concurrency):
+        if not (concurrency.strip().isdecimal() and len(concurrency) < 20):
+            raise UsageError(
+                f"{concurrency!r:.80} is no concurrency. Give a whole number, or 'none'."
+            )
+        count = int(concurrency)
+    elif concurrency is not None:
+        count = None
+    return change_to(count, ... if rate is None else None if _is_none(rate) else rate)
+
+
+def _is_none(text: str) -> bool:
+    return text.strip().lower() == "none"
+
+
+async def set_limit(store: Store, name: str, per: str | None, change: Change | None) -> str:
+    """Gives its full name. With no change, it is reset."""
+    text_size("value", per or "")
+    row = await find_limit(store, name)
+    await store.call(SetLimit(Claim(row.name, per, row.declared().terms), change))
+    return row.name
 
 
 async def find_limit(store: Store, name: str) -> TermsRow:

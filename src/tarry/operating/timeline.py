@@ -13,6 +13,7 @@ from tarry.store import reading
 from tarry.store.rows import RunRow
 from tarry.store.store import Store
 
+MOST_BYTES = 8 * 2**20
 # The fields of events that are shown, by how. Seeds and bookkeeping are not.
 _SUBJECTS = ("token", "workflow", "run_id", "name")
 _VALUES = ("arguments", "result", "payload", "value", "answer")
@@ -47,6 +48,8 @@ def describe(event: events.AnyEvent, *, brief: bool = True) -> EventView:
             details[name] = display(data, brief=brief)
     if isinstance(event, events.HookReceived) and event.taken is not None:
         details["payload"] = display(event.taken, brief=brief)  # it knows which parts are secret
+    if isinstance(event, events.HookReceived) and event.skipped and event.problems:
+        details["problems"] = event.problems
     if failure := getattr(event, "failure", None):
         details["error"] = display_failure(failure, brief=brief)
     if isinstance(event, events.AwaitedRunEnded):
@@ -61,6 +64,11 @@ def describe(event: events.AnyEvent, *, brief: bool = True) -> EventView:
         getattr(event, "hook_id", None),
         details,
     )
+
+
+def fitting(run: RunRow, count: int) -> int:
+    """So many of its events, or fewer if they are large."""
+    return max(1, min(count, MOST_BYTES * run.length // run.size))
 
 
 async def read(store: Store, run: RunRow, first: int | None, limit: int) -> list[events.AnyEvent]:

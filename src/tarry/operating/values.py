@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import date, time
 from typing import Any
 
@@ -11,6 +11,7 @@ from tarry.errors import SerializationError
 from tarry.model.failure import Failure
 
 BRIEF_CHARACTERS = 200
+_MEMBERS = 10  # of a group, that its message names
 _BRIEF_BYTES = 2**16  # a list does not decode anything larger
 
 
@@ -67,7 +68,18 @@ def shorten(text: str) -> str:
 
 
 def display_failure(failure: Failure, *, brief: bool = False) -> dict[str, Any]:
-    """Its `type` and `message`, and unless `brief` its `traceback`."""
+    """Its `type` and `message`, and unless `brief` its `traceback` and a group's `members`."""
+    members = [*_leaves(failure)] if failure.members else []
+    named = "; ".join(f"{each.short_name}: {shorten(each.message)}" for each in members[:_MEMBERS])
+    message = f"{failure.message}: {named}" if members else failure.message
     if brief:
-        return {"type": failure.short_name, "message": shorten(failure.message)}
-    return {"type": failure.short_name, "message": failure.message, "traceback": failure.traceback}
+        return {"type": failure.short_name, "message": shorten(message)}
+    whole = {"type": failure.short_name, "message": message, "traceback": failure.traceback}
+    return whole | {"members": [*map(display_failure, members)]} if members else whole
+
+
+def _leaves(failure: Failure) -> Iterator[Failure]:
+    if not failure.members:
+        yield failure
+    for member in failure.members:
+        yield from _leaves(member)

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tarry.codec.converting import problems_in
 from tarry.codec.payloads import PayloadCodec
 from tarry.errors import TarryError
 from tarry.model import events
@@ -178,7 +179,7 @@ class Hooks:
                     raise Mismatch("rejects it", hook.site, error) from None
                 self._note_misfit(hook, event, error)
                 if is_new:
-                    event.fits = False
+                    event.fits, event.problems = False, problems_in(error)
                 else:
                     self._skip_late(hook, event)
                 return

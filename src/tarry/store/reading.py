@@ -51,11 +51,14 @@ async def failures(store: Store, runs: list[RunRow]) -> dict[str, Failure]:
     """Of those that have failed or are stalled, by id."""
     stalls = {run.id: run.extras().stall for run in runs if run.status == "stalled"}
     found = {run_id: stall.failure for run_id, stall in stalls.items() if stall is not None}
-    if failed := [run.id for run in runs if run.status == "failed"]:
-        for row in await store.rows(LogRow, "run_endings", runs=as_list(failed)):
-            if row.events and isinstance(last := decode_events(row.events)[-1], RunFailed):
-                found[row.run_id] = last.failure
-    return found
+    ended = await endings(store, [run.id for run in runs if run.status == "failed"])
+    return found | {key: end.failure for key, end in ended.items() if isinstance(end, RunFailed)}
+
+
+async def endings(store: Store, run_ids: list[str]) -> dict[str, AnyEvent]:
+    """Their large values are not opened."""
+    rows = await store.rows(LogRow, "run_endings", runs=as_list(run_ids)) if run_ids else []
+    return {row.run_id: decode_events(row.events)[-1] for row in rows if row.events}
 
 
 async def registered_schema(store: Store, token: str, hook_id: str) -> str | None:

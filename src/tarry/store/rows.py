@@ -67,6 +67,15 @@ class WorkflowRow(Row):
     is_known: int = 1  # by which to find them all
 
 
+class SignatureRow(Row):
+    """A workflow's parameters."""
+
+    table, lock_rank = "signatures", 1
+
+    name: str
+    json_schema: str = ""
+
+
 class OutboxRow(Row):
     """How far the delivery of an application's outbox has come. See rules/outboxes.py."""
 

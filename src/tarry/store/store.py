@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import anyio
 
-from tarry import logs, telemetry
+from tarry import logs, metrics, telemetry
 from tarry.errors import StoreError
 from tarry.model import bounds, ids
 from tarry.model.charter import Charter
@@ -63,7 +63,7 @@ class Store:
         self.on_failure: OnFailure | None = None
         self.loop = asyncio.get_running_loop()
         self.switchboard = Switchboard(backend.doorbell)
-        self.telemetry = telemetry.if_set_up()
+        self.telemetry, self.metrics = telemetry.if_set_up(), metrics.if_set_up()
         self.commits = 0
         self.closed = False
         self.halves_bursts = backend.is_distant  # unless the work stays in this process
@@ -313,9 +313,8 @@ class Store:
         logs.log_events(outcome.tx.logged)
         for event, fields in outcome.tx.warnings:
             logs.warn(event, **fields)
-        if self.telemetry is not None and outcome.writes:
-            logged = (event for _, _, events in outcome.tx.logged for event in events)
-            self.telemetry.committed(len(outcome.answers), logged)
+        if self.metrics is not None and outcome.writes:
+            self.metrics.committed(len(outcome.answers), outcome.tx.logged)
 
     def _notify_others(self, notices: list[Notice]) -> None:
         if others := [each for each in notices if each.sent_fields and each.key != self.id]:

@@ -14,9 +14,13 @@ class MissingExtraError(TarryError, ImportError):
     """The extra `web` is not installed."""
 
 
-for _needed in ("uvicorn", "starlette", "jinja2"):
-    if find_spec(_needed) is None:
-        raise MissingExtraError(missing_extra("tarry.web", _needed, "web"))
+def require(user: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise MissingExtraError(missing_extra(user, module, "web"))
+
+
+require("tarry.web", "uvicorn", "starlette", "jinja2")
 
 if not TYPE_CHECKING:
 

@@ -23,8 +23,9 @@ from tarry.store.rows import WorkflowRow
 from tarry.store.rules.leases import Reap
 from tarry.store.waking.notices import RunAlert
 from tarry.worker.catalog import Catalog
+from tarry.worker.jobs import signatures
 from tarry.worker.jobs.admission import Admission
-from tarry.worker.jobs.backlog import measure_backlog
+from tarry.worker.jobs.backlog import keep_measuring
 from tarry.worker.jobs.courier import Courier
 from tarry.worker.jobs.declarations import Declarations
 from tarry.worker.jobs.dispatcher import Dispatcher
@@ -147,7 +148,8 @@ class Supervisor:
         self._start_job("intake", self._intake.serve)
         self._start_job("revival", self._revival.serve)
         self._start_job("sweep", self._sweep.serve)
-        self._start_job("backlog", partial(measure_backlog, store, self.workflows))
+        self._start_job("backlog", partial(keep_measuring, store, self.workflows))
+        self._start_job("signatures", partial(signatures.publish, store, self.workflows))
         self._watchdog.start()
         for queue, steps in self._catalog.queues().items():
             if not steps:

@@ -166,8 +166,8 @@ class RunActor:
         self._cancel = stale.cancel
         if stale.went_back:
             self._note_went_back()
-        elif self._flush is not None and stale.cancel is None and self._store.telemetry:
-            self._store.telemetry.fenced()
+        elif self._flush is not None and stale.cancel is None and self._store.metrics:
+            self._store.metrics.conflicts(1, "fence")
 
     def _note_went_back(self) -> None:
         self._applied, self._cancel = 0, None
@@ -324,9 +324,9 @@ class RunActor:
         )
         now = clock()
         taken = inbox.take(output.messages_taken) if output.messages_taken else ()
-        if taken and self._store.telemetry is not None:
+        if taken and self._store.metrics is not None:
             for message in taken:
-                self._store.telemetry.woke(now - message.accepted_at)
+                self._store.metrics.wake_duration(max(now - message.accepted_at, 0) / SECOND)
         for conflict in output.conflicts:
             self._conflicts[conflict.hook_id] = conflict
         starts = steps.reserve(output, now)

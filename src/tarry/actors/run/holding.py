@@ -103,6 +103,8 @@ class Holding:
         if held.was_handed_over and self._stall is not None:
             logs.warn("run_handed_over", run_id=run.id, cause=self._stall.cause)
         elif held.stall is not None:
+            if self._store.metrics is not None:
+                self._store.metrics.stalls(1, run.workflow)
             logs.get_logger().error(
                 "run_stalled",
                 run_id=run.id,

@@ -4,8 +4,22 @@ import difflib
 from collections.abc import Iterable
 
 from tarry.errors import UsageError
-from tarry.store.rows import WorkflowRow
+from tarry.store.rows import SignatureRow, WorkflowRow
+from tarry.store.tx.loaded import Loaded
+from tarry.store.tx.request import Request
 from tarry.store.tx.view import Tx
+
+
+class Describe(Request[None]):
+    schemas: dict[str, str]
+
+    def needs(self, rows: Loaded) -> None:
+        for name in self.schemas:
+            rows.want(SignatureRow, name)
+
+    def apply(self, tx: Tx) -> None:
+        for name, schema in self.schemas.items():
+            (tx.get(SignatureRow, name) or tx.add(name, SignatureRow(name))).json_schema = schema
 
 
 def note(tx: Tx, names: Iterable[str]) -> None:

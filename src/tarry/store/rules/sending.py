@@ -1,6 +1,7 @@
 """Accepting a payload: resume, deliver, post and ask are all this one rule."""
 
 from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -48,6 +49,43 @@ class Round:
 
 class OvertakingError(TarryError):
     """Only the token's actor sees this. It repeats the send behind the earlier one."""
+
+
+def _packed_names(claim: ResumeRow) -> bytes:
+    """In a packed event, the two stand side by side."""
+    return msgpack.encode(claim.token) + msgpack.encode(claim.resume_id)
+
+
+def _is_for(event: AnyEvent, claim: ResumeRow) -> TypeGuard[HookReceived]:
+    names = claim.token, claim.resume_id
+    return type(event) is HookReceived and (event.token, event.resume_id) == names
+
+
+class Found(NamedTuple):
+    run_id: str | None  # None while the payload is held
+    log: int = 0
+    event: HookReceived | None = None  # once its run has logged it
+
+
+class FindPayload(Request[Found | None]):
+    """It changes nothing."""
+
+    searches = True
+
+    token: str
+    resume_id: str
+
+    def apply(self, tx: Tx) -> Found | None:
+        if (claim := tx.get(ResumeRow, (self.token, self.resume_id))) is None:
+            return None
+        rows = tx.holding(LogRow, claim.run_id, _packed_names(claim)) if claim.run_id else []
+        found = [
+            Found(claim.run_id, row.log, event)
+            for row in rows
+            for event in decode_events(row.events)
+            if _is_for(event, claim)
+        ]
+        return max(found, key=lambda each: each.log, default=Found(claim.run_id))
 
 
 class Send(CallRequest[HookInfo | None]):
@@ -125,8 +163,7 @@ class Send(CallRequest[HookInfo | None]):
 
     def _repeats(self, tx: Tx, earlier: ResumeRow) -> bool:
         """Whether the stored payload is this one, from before its class gained a field."""
-        # In a packed event, the two stand side by side.
-        names = msgpack.encode(self.token) + msgpack.encode(self.resume_id)
+        names = _packed_names(earlier)
         found: list[AnyEvent]
         found = [decode_event(row.event) for row in tx.holding(HeldRow, self.token, names)]
         if earlier.run_id is not None:
@@ -136,8 +173,7 @@ class Send(CallRequest[HookInfo | None]):
         return any(
             self.is_same(pieces.opened(tx, earlier.run_id or "", event).payload, self.payload)
             for event in found
-            if type(event) is HookReceived
-            and (event.token, event.resume_id) == (self.token, self.resume_id)
+            if _is_for(event, earlier)
         )
 
     def _deliver(self, tx: Tx, row: TokenRow, *, is_new: bool) -> HookInfo:

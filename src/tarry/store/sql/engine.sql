@@ -42,14 +42,6 @@ WHERE (
     SELECT min(offered_upto) FROM tarry.runs WHERE workflow = w.value AND offered_upto IS NOT NULL
 ) < :arrival;
 
--- name: due_count
-SELECT count(*) FROM (
-    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at <= :now AND place IS NULL
-    UNION ALL
-    SELECT 1 FROM tarry.runs WHERE workflow = :workflow AND wake_at IS NOT NULL AND place IS NOT NULL
-    LIMIT :limit
-) AS due;
-
 -- name: alerted
 SELECT id FROM tarry.runs WHERE owner = :worker AND alert = 1;
 

@@ -74,13 +74,21 @@ SELECT manner FROM manners WHERE manner IS NOT NULL;
 SELECT * FROM tarry.work WHERE manner = :manner AND since <= :since AND line IS NOT NULL
 ORDER BY since LIMIT :limit;
 
+-- name: backlog_in_manner
+SELECT min(route), min(limit_name), min(since), count(*) FROM (
+    SELECT route, limit_name, since FROM tarry.work WHERE manner = :manner AND line IS NOT NULL
+    ORDER BY since LIMIT :limit
+) AS sample;
+
 -- name: routes_with_work
 WITH RECURSIVE routes (line) AS (
     SELECT min(line) FROM tarry.work WHERE line > '$'
     UNION ALL
     SELECT (SELECT min(line) FROM tarry.work WHERE line > routes.line) FROM routes WHERE line IS NOT NULL
 )
-SELECT line, (SELECT count(*) FROM (SELECT 1 FROM tarry.work WHERE line = routes.line LIMIT :limit) AS sample)
+SELECT line,
+    (SELECT count(*) FROM (SELECT 1 FROM tarry.work WHERE line = routes.line LIMIT :limit) AS sample),
+    (SELECT since FROM tarry.work WHERE line = routes.line ORDER BY place LIMIT 1)
 FROM routes WHERE line IS NOT NULL;
 
 -- name: limits_ready.sqlite

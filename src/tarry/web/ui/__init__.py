@@ -1,5 +1,6 @@
 """The operator's page. It uses the tarry client that is open."""
 
+import os
 import secrets
 from collections.abc import Callable, Iterable
 
@@ -7,9 +8,10 @@ from starlette.types import ASGIApp
 
 from tarry.client import connection
 from tarry.errors import UsageError
+from tarry.store.locations import Location
 from tarry.web import server
 from tarry.web.ui.guard import BehindSecret, Guard, host_name
-from tarry.web.ui.routes import router
+from tarry.web.ui.routes import Settings, router
 
 __all__ = ["DEFAULT_PORT", "app", "serve"]
 
@@ -17,11 +19,22 @@ DEFAULT_PORT = 8787
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
-def app(*, hosts: Iterable[str] = (), read_only: bool = False) -> ASGIApp:
+def app(
+    *, hosts: Iterable[str] = (), read_only: bool = False, outboxes: Iterable[Location] = ()
+) -> ASGIApp:
     """The page, to mount under any prefix. It has no login, so put it behind your own.
 
     It answers as localhost, under an IP address, and under the names in `hosts`.
     """
+    return Guard(_router(read_only, outboxes), _names(hosts))
+
+
+def _router(read_only: bool, outboxes: Iterable[Location]) -> ASGIApp:
+    is_one = isinstance(outboxes, str | os.PathLike)
+    return router(Settings(read_only, [outboxes] if is_one else [*outboxes]))  # type: ignore[list-item]
+
+
+def _names(hosts: Iterable[str]) -> set[str]:
     names = [hosts] if isinstance(hosts, str) else list(hosts)
     for name in names:
         if host_name(name) != name.lower():
@@ -29,7 +42,7 @@ def app(*, hosts: Iterable[str] = (), read_only: bool = False) -> ASGIApp:
                 f"hosts= takes names such as 'ops.example.com', with no scheme, port or wildcard, "
                 f"not {name!r}."
             )
-    return Guard(router(read_only), {name.lower() for name in names})
+    return {name.lower() for name in names}
 
 
 async def serve(
@@ -37,6 +50,8 @@ async def serve(
     port: int = DEFAULT_PORT,
     *,
     read_only: bool = False,
+    hosts: Iterable[str] = (),
+    outboxes: Iterable[Location] = (),
     on_link: Callable[[str], object] | None = None,
 ) -> None:
     """Serves the page until cancelled. Its link, with a new secret, is printed or passed on."""
@@ -51,5 +66,5 @@ async def serve(
         else:
             on_link(link)
 
-    page = Guard(BehindSecret(router(read_only), secret), {host.lower()})
+    page = Guard(BehindSecret(_router(read_only, outboxes), secret), {host.lower(), *_names(hosts)})
     await server.serve(page, host, port, announce)

@@ -1,15 +1,18 @@
-"""A payload's JSON Schema as the fields of a form, and a filled form as that payload."""
+"""A JSON Schema as the fields of a form, and a filled form as a value."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tarry.codec import json_input, shapes
-from tarry.errors import UsageError
+from tarry.codec import fitting, json_input, shapes, typed_in
+from tarry.codec.fitting import Path
+from tarry.errors import LimitError, UsageError
 from tarry.operating.values import as_text
+from tarry.web.ui.visit import RefusedFormError
 
 Schema = dict[str, Any]
-Kind = Literal["text", "date", "integer", "number", "choice", "json"]
+# spelt: text that stands for something else, such as a time, so spaces around it mean nothing.
+Kind = Literal["text", "spelt", "date", "integer", "number", "choice", "json"]
 
 _DEEPEST = 3  # an object below this is typed as JSON, as a class may hold itself
 _EXAMPLES = {
@@ -84,7 +87,17 @@ def _choices(schema: Schema) -> list[tuple[str, str]]:
     if schema.get("type") == "boolean" and "const" not in schema:
         return [("true", "Yes"), ("false", "No")]
     values = [schema["const"]] if "const" in schema else schema.get("enum", [])
-    return [(as_text(value), _label(value)) for value in values]
+    names = schema.get(shapes.NAMES) or values
+    return [
+        (as_text(value), _name(name, value)) for name, value in zip(names, values, strict=False)
+    ]
+
+
+def _name(name: Any, value: Any) -> str:
+    """Of an enum's member, with its value if that says something else."""
+    if _label(name).lower() == _label(value).lower():
+        return _label(value)
+    return f"{name} ({value})" if isinstance(value, str) else str(name)
 
 
 def _label(value: Any) -> str:
@@ -94,9 +107,10 @@ def _label(value: Any) -> str:
 def _kind(options: list[Schema]) -> Kind:
     match [each.get("type") for each in options]:
         case ["string"]:
-            return "date" if options[0].get("format") == "date" else "text"
+            kinds: dict[Any, Kind] = {None: "text", "password": "text", "date": "date"}
+            return kinds.get(options[0].get("format"), "spelt")
         case ["number", "string"]:  # a Decimal, whose digits only text keeps
-            return "text"
+            return "spelt"
         case ["integer"]:
             return "integer"
         case ["number"]:
@@ -105,15 +119,54 @@ def _kind(options: list[Schema]) -> Kind:
             return "json"
 
 
-def payload(form_fields: list[Field], filled: Mapping[str, str]) -> dict[str, Any]:
+def read(schema: Schema | None, filled: Mapping[str, str], root: str) -> Any:
+    """The value that a filled form stands for. A refusal has a message for each wrong field."""
+    known = [] if "json" in filled else fields(schema)
+    if known is None:
+        raise UsageError("The fields are not known here. Give it as JSON.")
+    problems: list[tuple[Path, str]] = []
+    if "json" in filled:
+        value = json_input.parse(filled["json"], keeps_digits=True)
+    else:
+        value = _gathered(known, filled, problems)
+    try:
+        value = typed_in.checked(value, schema, root)
+    except typed_in.MistypedError as error:
+        if "json" in filled:
+            raise
+        wrong = {path for path, _ in problems}
+        problems += [each for each in error.problems if each[0] not in wrong]
+    if problems:
+        listed = (f"{fitting.spelt((root, *path))} {text}." for path, text in problems)
+        raise RefusedFormError(" ".join(listed), placed(known, problems))
+    return value
+
+
+def placed(known: list[Field], problems: Iterable[tuple[Path, str]]) -> dict[str, str]:
+    """By the name of the field that each is about."""
+    found: dict[str, str] = {}
+    for path, text in problems:
+        for field in (each for each in known if each.path == path[: len(each.path)]):
+            within = f"{fitting.spelt(path)} " if path != field.path else ""
+            found.setdefault(field.name, within + text)
+    return found
+
+
+def _gathered(
+    known: list[Field], filled: Mapping[str, str], problems: list[tuple[Path, str]]
+) -> dict[str, Any]:
     found: dict[str, Any] = {}
-    for field in form_fields:
+    for field in known:
         parent = found
         for name in field.path[:-1]:
             parent = parent.setdefault(name, {})
         text = filled.get(field.name, "")
-        if text or field.blank != "default":
-            parent[field.path[-1]] = _value(field, text)
+        text = text if field.kind == "text" else text.strip()
+        try:
+            if text or field.blank != "default":
+                parent[field.path[-1]] = _value(field, text)
+        except (UsageError, LimitError) as error:
+            problems.append((field.path, str(error).removesuffix(".")))
     return found
 
 
@@ -121,15 +174,15 @@ def _value(field: Field, text: str) -> Any:
     if not text and field.blank == "null":
         return None
     if not text and field.kind != "text":
-        raise UsageError(f"{field.label} needs a value.")
-    if field.kind in ("text", "date"):
+        raise UsageError("needs a value")
+    if field.kind in ("text", "spelt", "date"):
         return text
     try:
-        return json_input.parse(text)
+        return json_input.parse(text, keeps_digits=True)
     except UsageError as error:
         if field.kind in ("integer", "number"):
             raise UsageError(
-                f"{field.label} takes a number such as 12 or -0.5, of up to 17 digits if it has "
-                f"a fraction, not {text!r:.40}."
+                "takes a number such as 12 or -0.5, of up to 17 digits if it has a fraction, "
+                f"not {text!r:.40}"
             ) from None
-        raise UsageError(f"{field.label}: {error}") from None
+        raise UsageError(f"takes JSON. {error}") from None

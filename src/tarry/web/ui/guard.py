@@ -47,8 +47,9 @@ def is_own_origin(headers: Headers, names: Collection[str]) -> bool:
     if headers.get("sec-fetch-site", "same-origin") != "same-origin":
         return False
     scheme, _, host = headers.get("origin", "").lower().partition("://")
-    # A proxy may have rewritten Host, and then only the list of names can vouch for the origin.
-    return scheme in ("http", "https") and (host == headers["host"].lower() or host in names)
+    # A proxy may have rewritten Host, or dropped its port. The browser or the list then vouches.
+    is_vouched_for = host in names or ("sec-fetch-site" in headers and is_known_host(host, names))
+    return scheme in ("http", "https") and (host == headers["host"].lower() or is_vouched_for)
 
 
 def refusal(method: str, headers: Headers, names: Collection[str]) -> str | None:

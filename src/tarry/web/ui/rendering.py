@@ -8,9 +8,9 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tarry.errors import RemoteError
 from tarry.model.clock import MICROSECOND, SECOND, to_datetime, to_micros
-from tarry.operating.values import as_text, shorten
+from tarry.operating import outboxes
+from tarry.operating.values import as_text
 from tarry.web.ui.visit import Page
 
 VALUE_CHARACTERS = 200_000
@@ -51,16 +51,11 @@ def gist(details: dict[str, Any]) -> str:
     for name, value in details.items():
         if name in _LEFT_OUT_OF_GIST or value is None or (name, value) == ("attempt", 1):
             continue
-        if name in ("arguments", "result", "payload", "value"):
+        if name in ("arguments", "result", "payload", "value", "problems"):
             parts.append(as_text(value))
         else:
             parts.append(name if value is True else f"{name} {as_text(value)}")
     return " · ".join(parts)
-
-
-def error_line(error: BaseException) -> str:
-    name = error.name if isinstance(error, RemoteError) else type(error).__name__
-    return shorten(f"{name}: {error}")
 
 
 def in_full(value: Any) -> str:
@@ -91,8 +86,8 @@ def _templates() -> Environment:
         relative=relative,
         stamp=stamp,
         gist=gist,
-        error_line=error_line,
         in_full=in_full,
+        entry_value=outboxes.brief,
         figure=count,
         as_text=as_text,
         datetime=to_datetime,

@@ -1,8 +1,9 @@
 """The page's addresses, and the plumbing between a request and a page."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, quote
 
 from starlette.datastructures import ImmutableMultiDict
@@ -12,8 +13,21 @@ from starlette.routing import Route, Router
 
 from tarry import errors
 from tarry.client import connection
-from tarry.web.ui import actions, pages, rendering
-from tarry.web.ui.visit import NotFoundError, Page, Redirect, Visit
+from tarry.operating import acting
+from tarry.store.locations import Location
+from tarry.web.ui import rendering
+from tarry.web.ui.pages import (
+    one_run,
+    outbox,
+    overview,
+    queues,
+    resuming,
+    runs,
+    schedules,
+    starting,
+    tokens,
+)
+from tarry.web.ui.visit import NotFoundError, Page, Redirect, RefusedFormError, Visit
 
 Handler = Callable[[Visit], Coroutine[Any, Any, Page | Redirect]]
 
@@ -23,6 +37,7 @@ _STATUSES: list[tuple[type[Exception], int]] = [
     (NotFoundError, 404),
     (errors.RunNotFoundError, 404),
     (errors.HookNotFoundError, 404),
+    (errors.ScheduleNotFoundError, 404),
     (errors.EntityConflictError, 409),
     (errors.HookResumeConflictError, 409),
     (errors.StoreError, 503),
@@ -31,32 +46,53 @@ _STATUSES: list[tuple[type[Exception], int]] = [
 ]
 
 
-def router(read_only: bool) -> Router:
+class Settings(NamedTuple):
+    read_only: bool
+    outboxes: Sequence[Location]
+
+
+def router(settings: Settings) -> Router:
     def route(path: str, handler: Handler, *methods: str) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await _answer(request, handler, read_only, takes_form="POST" in methods)
+            return await _answer(request, handler, settings, takes_form="POST" in methods)
 
         return Route(path, endpoint, methods=methods)
 
-    changes = {
-        "/resume": actions.resume,
-        "/runs/{run_id}/cancel": actions.cancel,
-        "/runs/{run_id}/terminate": actions.terminate,
-        "/runs/{run_id}/retry": actions.retry,
-        "/runs/{run_id}/pause": actions.pause,
-        "/runs/{run_id}/unpause": actions.unpause,
-        "/runs/{run_id}/rewind": actions.rewind,
+    views: dict[str, Handler] = {
+        "/": overview.overview,
+        "/runs": runs.run_list,
+        "/runs/{run_id}": one_run.run,
+        "/runs/{run_id}/events/{seq}": one_run.event,
+        "/runs/{run_id}/state": one_run.state,
+        "/queues": queues.overview,
+        "/limit": queues.limit,
+        "/schedules": schedules.schedule_list,
+        "/schedule": schedules.one,
+        "/outbox": outbox.refused,
     }
+    changes: dict[str, Handler] = {
+        "/resume": resuming.resume,
+        "/start": starting.start,
+        "/act": runs.act_on_all,
+        **{f"/runs/{{run_id}}/{verb}": partial(one_run.act, verb) for verb in acting.FITS},
+        "/runs/{run_id}/rewind": one_run.rewind,
+        "/limit/{verb}": queues.change,
+        "/schedule/{verb}": schedules.act,
+        "/outbox/{verb}": outbox.act,
+    }
+    if not settings.read_only:
+        views |= {"/start": starting.form, "/act": runs.count}
     routes = [
         *(_static(name, media_type) for name, media_type in _STATIC.items()),
-        route("/", pages.overview, "GET"),
-        route("/runs", pages.run_list, "GET"),
-        route("/runs/{run_id}", pages.run, "GET"),
-        route("/runs/{run_id}/events/{seq}", pages.event, "GET"),
+        *(route(path, page, "GET") for path, page in views.items()),
         # These two only read. They take POST so that a token need never be in a URL.
-        route("/hooks", pages.hook_list, "GET", "POST"),
-        route("/token", pages.token, "GET", "POST"),
-        *(route(path, action, "POST") for path, action in changes.items() if not read_only),
+        route("/hooks", tokens.hook_list, "GET", "POST"),
+        route("/token", tokens.token, "GET", "POST"),
+        *(
+            route(path, action, "POST")
+            for path, action in changes.items()
+            if not settings.read_only
+        ),
         route("/{anything:path}", _not_found, "GET"),
     ]
     return Router(routes, redirect_slashes=False)
@@ -76,22 +112,25 @@ async def _not_found(visit: Visit) -> Page:
 
 
 async def _answer(
-    request: Request, handler: Handler, read_only: bool, *, takes_form: bool
+    request: Request, handler: Handler, settings: Settings, *, takes_form: bool
 ) -> Response:
     base, status, now = quote(request.scope.get("root_path", "").rstrip("/")), 200, 0
     try:
         given = await _form(request) if takes_form else request.query_params
         client = connection.current()
-        page = await client.run(handler(Visit(client.store, request.path_params, given)))
+        outboxes = [*settings.outboxes, *client.outbox_locations]
+        page = await client.run(handler(Visit(client.store, outboxes, request.path_params, given)))
         now = client.store.clock.now()
     except errors.TarryError as error:
         status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-        page = Page("problem.html", message=str(error), status=status)
+        refusal = error if isinstance(error, RefusedFormError) else None
+        page = Page("problem.html", message=str(error), status=status, refusal=refusal)
     except ClientDisconnect:
         return Response(status_code=400)
     if isinstance(page, Redirect):
         return RedirectResponse(base + page.path, 303)
-    return HTMLResponse(rendering.render(page, base=base, now=now, read_only=read_only), status)
+    text = rendering.render(page, base=base, now=now, read_only=settings.read_only)
+    return HTMLResponse(text, status)
 
 
 async def _form(request: Request) -> ImmutableMultiDict[str, str]:

@@ -1,11 +1,12 @@
 """A stretch of a run's log as lanes: one for each step, timer, hook and call."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tarry.model import events
 from tarry.model.failure import Failure
+from tarry.operating.history import Past
 
 Tone = Literal["running", "completed", "failed", "cancelled", "backoff", "sleep", "hook", "plain"]
 Kind = Literal["step", "timer", "hook", "run", "call"]
@@ -32,6 +33,8 @@ class Lane:
     kind: Kind
     label: str
     seq: int  # of its latest event
+    log: int = 0  # that has that event
+    is_undone: bool = False  # a retry or a rewind has taken all of it back
     bars: list[Bar] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     began_earlier: bool = False  # than this stretch of the log
@@ -45,21 +48,30 @@ class Lane:
             bar.title += outcome and f": {outcome}"
 
 
-def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
-    """`began` stands in for the start of whatever began before these events."""
-    found: dict[int | str, Lane] = {}
+def lanes(history: Iterable[Past], began: int, cut_off: Mapping[int | None, int]) -> list[Lane]:
+    """`began` stands in for the start of whatever began before these events.
+
+    `cut_off` has the steps whose worker has gone, by operation, and when it went.
+    """
+    every: list[Lane] = []
+    found: dict[int | str, Lane] = {}  # those that later events may be about
 
     def lane(key: int | str, kind: Kind, label: str, under_way: Tone | None = None) -> Lane:
         if key not in found:
-            found[key] = Lane(kind, label, 0, began_earlier=under_way is not None)
+            found[key] = Lane(kind, label, 0, 0, is_undone, began_earlier=under_way is not None)
+            every.append(found[key])
             if under_way is not None:
                 found[key].begin(under_way, "began earlier", began)
-        found[key].seq = event.seq
+        found[key].seq, found[key].log = event.seq, log
         return found[key]
 
-    for event in log:
+    for log, event, is_undone in history:
         time = event.time
         match event:
+            case events.HookDisposed() | events.WaitCancelled() if is_undone and not _is_undone(
+                found.get(getattr(event, "hook_id", None) or getattr(event, "op", ""))
+            ):
+                pass  # it is live again
             case events.StepQueued():
                 step = lane(event.op, "step", event.name)
                 step.finish(time)
@@ -126,13 +138,34 @@ def lanes(log: Iterable[events.AnyEvent], began: int) -> list[Lane]:
                 awaited.label = event.run_id
                 awaited.finish(time, outcome=event.ending.type)
             case events.CancelRequested() | events.RunRetried() | events.RunRewound():
-                lane(f"#{event.seq}", "run", event.type).marks.append(
-                    Mark("backoff", event.type, time)
-                )
+                if not isinstance(event, events.CancelRequested):
+                    _revive(found, event)
+                mark = Mark("backoff", event.type, time)
+                lane(f"#{log} {event.seq}", "run", event.type).marks.append(mark)
             case events.RunEnded():
                 for each in found.values():
-                    _end_with_the_run(each, time)
-    return list(found.values())
+                    if each.is_undone or each.kind == "step" or not is_undone:
+                        _end_with_the_run(each, time)
+    for op, time in cut_off.items():
+        if op is not None and op in found:
+            found[op].finish(time, "cancelled", "cut off, as its worker has gone")
+    return every
+
+
+def _is_undone(lane: Lane | None) -> bool:
+    return lane is not None and lane.is_undone
+
+
+def _revive(found: dict[int | str, Lane], mark: events.RunRetried | events.RunRewound) -> None:
+    """What was undone keeps its lane, and its operation's number is free again."""
+    is_retry = isinstance(mark, events.RunRetried)
+    for key, lane in [*found.items()]:
+        if isinstance(key, int) and is_retry and key < getattr(mark, "first_op", 0):
+            lane.is_undone = False
+            if key in getattr(mark, "steps", ()) and lane.bars:  # its earlier log may be pruned
+                lane.finish(lane.bars[-1].start, "failed", "failed")
+        elif lane.is_undone:
+            _end_with_the_run(found.pop(key), mark.time)
 
 
 def _why(failure: Failure | None) -> str:

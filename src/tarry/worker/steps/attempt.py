@@ -188,6 +188,8 @@ class Attempt:
         self.outcome = outcome
         self._free_slot()
         self._runner.ended(self)
+        if (metrics := self._runner.store.metrics) is not None and self._begun:
+            metrics.attempt_ended(self.step.name, self.reserved_at, outcome)
         self._on_outcome(self)
 
 

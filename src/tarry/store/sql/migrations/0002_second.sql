@@ -137,6 +137,10 @@ WHERE EXISTS (SELECT 1 FROM tarry.runs) OR EXISTS (SELECT 1 FROM tarry.tokens);
 CREATE TABLE tarry.workflows (name TEXT COLLATE "C" PRIMARY KEY, is_known BIGINT NOT NULL) WITHOUT ROWID;
 INSERT INTO tarry.workflows SELECT DISTINCT workflow, 1 FROM tarry.runs WHERE status <> 'pending';
 
+CREATE TABLE tarry.signatures (name TEXT COLLATE "C" PRIMARY KEY, json_schema TEXT NOT NULL);
+
+CREATE INDEX runs_failed ON tarry.runs (workflow, ended_at) WHERE status = 'failed';
+
 CREATE TABLE tarry.outboxes (
     id TEXT COLLATE "C" PRIMARY KEY,
     turn BIGINT NOT NULL,

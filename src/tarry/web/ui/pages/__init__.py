@@ -1,0 +1,1 @@
+"""What each page reads from the store, and what its forms change."""
