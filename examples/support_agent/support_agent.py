@@ -80,8 +80,8 @@ async def ask(question: str) -> str:
 @app.post("/approvals/{token}")
 async def decide(token: str, approval: Approval) -> None:
     try:
-        await approval.resume(token)
-    except tarry.HookNotFoundError:
+        await approval.resume(token, resume_id=token)  # so only the first answer counts
+    except (tarry.HookNotFoundError, tarry.HookResumeConflictError):
         raise HTTPException(404, "That has been decided.") from None
 
 
@@ -89,7 +89,11 @@ async def decide(token: str, approval: Approval) -> None:
 async def follow(
     run_id: str, stream: str, last_event_id: Annotated[str | None, Header()] = None
 ) -> StreamingResponse:
-    reader = tarry.read_stream(run_id, stream, cursor=last_event_id)
+    try:
+        await tarry.get_run(run_id).status()
+        reader = tarry.read_stream(run_id, stream, cursor=last_event_id)
+    except (tarry.RunNotFoundError, tarry.UsageError) as error:
+        raise HTTPException(404, str(error)) from None
 
     def event(kind: str, data: object) -> str:
         return f"id: {reader.cursor}\nevent: {kind}\ndata: {json.dumps(data)}\n\n"

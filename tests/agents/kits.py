@@ -34,7 +34,7 @@ def _report(results):
 
 class PydanticAi:
     @staticmethod
-    def build(tools=(), guarded=(), instructions="Help.", asked=print, **settings):
+    def build(tools=(), guarded=(), instructions="Help.", asked=print, toolsets=(), **settings):
         """Gives an async function from a prompt to the answer. `asked` gets each request's."""
 
         def respond(messages, info):
@@ -56,6 +56,7 @@ class PydanticAi:
             name="clerk",
             instructions=instructions,
             tools=[*tools, *(pydantic_ai.Tool(each, requires_approval=True) for each in guarded)],
+            toolsets=toolsets,
             capabilities=[TarryDurability(**settings)],
         )
 
@@ -63,6 +64,13 @@ class PydanticAi:
             return (await agent.run(prompt)).output
 
         return answer
+
+    @classmethod
+    def judged(cls, tool, needs_approval):
+        """For a tool with the one argument `to`."""
+        toolset = pydantic_ai.FunctionToolset([tool], id="judged")
+        judged = toolset.approval_required(lambda ctx, tool, given: needs_approval(given["to"]))
+        return cls.build(toolsets=[judged])
 
 
 class OpenAi:
@@ -84,7 +92,10 @@ class OpenAi:
             model=cls.model(asked),
             instructions=instructions,
             tools=[
-                *map(agents.function_tool, tools),
+                *(
+                    t if isinstance(t, agents.FunctionTool) else agents.function_tool(t)
+                    for t in tools
+                ),
                 *(agents.function_tool(each, needs_approval=True) for each in guarded),
             ],
         )
@@ -93,6 +104,13 @@ class OpenAi:
             return (await openai_agents.run(agent, prompt, **settings)).final_output
 
         return answer
+
+    @classmethod
+    def judged(cls, tool, needs_approval):
+        async def judge(context, arguments, call_id):
+            return needs_approval(arguments["to"])
+
+        return cls.build([agents.function_tool(tool, needs_approval=judge)])
 
 
 KITS = {"pydantic-ai": PydanticAi, "openai-agents": OpenAi}

@@ -24,7 +24,7 @@ from tests.agents.kits import KITS, script
 from tests.support.commands import process
 from tests.support.composing import MISHAPS, cancellation, on_clock, see_through
 from tests.support.page import Html, mounted
-from tests.support.waiting import result, until, until_logged
+from tests.support.waiting import result, until, until_logged, until_status
 
 REFUND = [("refund", {"cents": 30})]
 
@@ -102,6 +102,60 @@ async def test_each_call_has_its_own_approval_and_a_refusal_its_reason(kit, work
     assert {"Too little.", "refunded 3"} < set(said)
     assert "refunded 2" not in said
     assert sorted(told, key=repr) == sorted(asked.values(), key=repr)
+
+
+async def test_a_deploy_cannot_give_one_calls_result_to_another(kit, sqlite_store):
+    paid = []
+
+    def release(watched):
+        def pay(to: str) -> str:
+            paid.append(to)
+            return f"paid {to}"
+
+        wf = tarry.Workflows()
+        answer = kit.judged(pay, lambda to: to == watched)
+
+        @wf.workflow
+        async def flow() -> str:
+            return await answer(script([("pay", {"to": "bob"}), ("pay", {"to": "eve"})]))
+
+        return wf
+
+    async with tarry.Worker(first := release("bob"), sqlite_store):
+        run = await tarry.start(first.workflows["flow"])
+        (request,) = await requests(run)
+        await until_logged(run, "step_completed", 3)
+    async with tarry.Worker(release("eve"), sqlite_store):
+        await Approval(True).post(request.token)
+        await until_status(run, "stalled")
+    assert paid == ["eve"]
+
+
+async def test_a_tool_that_is_a_step_keeps_its_options(kit, wf, begin):
+    @wf.step(max_retries=6)
+    async def busy() -> int:
+        if (attempt := tarry.get_step_metadata().attempt) < 7:
+            raise tarry.RetryableError("busy")
+        return attempt
+
+    async with Environment(wf):
+        assert await result(await begin(kit.build([busy]), script([("busy", {})]))) == "Done: 7"
+
+
+async def test_a_tool_that_is_made_for_one_run_is_freed(kit, wf, sqlite_store):
+    alive = weakref.WeakSet()
+
+    @wf.workflow
+    async def flow() -> str:
+        def own() -> int:
+            return 1
+
+        alive.add(own)
+        return await kit.build([own])(script([("own", {})]))
+
+    async with tarry.Worker(wf, sqlite_store):
+        assert await result(await tarry.start(flow)) == "Done: 1"
+        await until(lambda: gc.collect() >= 0 and not alive)
 
 
 async def test_an_approval_is_a_form_on_the_page(kit, wf, sqlite_store, begin):

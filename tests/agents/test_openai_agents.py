@@ -1,5 +1,7 @@
 """What is particular to the OpenAI Agents SDK. The environment replays a run at every wake."""
 
+import asyncio
+
 import agents
 import openai
 import pytest
@@ -16,7 +18,7 @@ from tarry.testing import Environment
 from tests.agents import provider
 from tests.agents.kits import OpenAi, script
 from tests.support.composing import failure
-from tests.support.waiting import result, until_logged
+from tests.support.waiting import result, until, until_logged
 
 
 class Order(BaseModel):
@@ -157,7 +159,7 @@ async def test_an_agent_as_a_tool_is_one_step_unless_its_tool_is_part_of_the_bod
 
     @function_tool
     async def delegate(input: str) -> str:
-        return (await openai_agents.run(helper(), input, stream=False)).final_output
+        return (await openai_agents.run(helper(), input)).final_output
 
     as_tool, wiping = helper().as_tool("delegate", ""), script([("wipe", {})])
     run = await begin(answering(clerk(as_tool)), script([("delegate", {"input": "[]"})]))
@@ -169,7 +171,61 @@ async def test_an_agent_as_a_tool_is_one_step_unless_its_tool_is_part_of_the_bod
 
     run = await begin(answering(clerk(delegate), per_tool={"delegate": False}), prompt)
     await approve(run)
-    assert await result(run) == "Done: Done: wiped"
+    assert await result(run) == "".join(await run.readable().whole()) == "Done: Done: wiped"
+
+
+async def test_what_an_agent_in_a_tool_spends_counts_after_a_replay(env, begin):
+    agent = clerk(Agent(name="helper", model=OpenAi.model()).as_tool("delegate", ""))
+
+    async def answer(prompt):
+        done = await openai_agents.run(agent, prompt)
+        await tarry.sleep(1)
+        return done.context_wrapper.usage.requests
+
+    assert await result(await begin(answer, script([("delegate", {"input": "[]"})]))) == 3
+
+
+@pytest.mark.parametrize(
+    ("per_tool", "says"),
+    [
+        ({"delgate": {}}, "'delgate', which is no tool of clerk"),
+        ({"delegate": {"retries": 1}}, "has no option 'retries'"),
+        ({"delegate": False}, "cannot be part of the body"),
+    ],
+)
+async def test_a_mistake_in_per_tool_is_named(env, begin, per_tool, says):
+    agent = clerk(Agent(name="helper", model=OpenAi.model()).as_tool("delegate", ""))
+    assert says in str((await failure(await begin(answering(agent, per_tool=per_tool)))).error)
+
+
+async def test_a_tools_own_timeout_stops_it(wf, sqlite_store, begin):
+    stopped = asyncio.Event()
+
+    @function_tool(timeout=0.2)
+    async def slow() -> None:
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    async def answer(prompt):
+        return (await openai_agents.run(clerk(slow), prompt)).final_output
+
+    async with tarry.Worker(wf, sqlite_store):
+        assert "timed out" in await result(await begin(answer, script([("slow", {})])))
+        await until(stopped.is_set)
+
+
+@pytest.mark.parametrize(("trips", "text"), [(True, []), (False, ["the code is 7"])])
+async def test_text_waits_until_guardrails_have_passed_it(env, begin, trips, text):
+    @agents.output_guardrail
+    async def secret(context, agent, output):
+        return agents.GuardrailFunctionOutput(None, trips)
+
+    agent = Agent(name="a", model=saying("the code is 7"), output_guardrails=[secret])
+    run = await begin(answering(agent))
+    await (failure if trips else result)(run)
+    assert await run.readable().whole() == text
 
 
 async def test_a_session_is_read_and_written_in_steps(env, begin):

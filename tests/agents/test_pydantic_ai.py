@@ -92,6 +92,63 @@ async def test_a_tool_may_decide_that_it_needs_approval(env, begin):
     assert await result(run) == "Done: paid 500"
 
 
+@pytest.mark.parametrize("in_a_model", [False, True])
+async def test_an_approved_call_keeps_the_default_that_was_shown(sqlite_store, in_a_model):
+    def release(usual):
+        class Payment(BaseModel):
+            cents: int
+            currency: str = usual
+
+        def plain(cents: int, currency: str = usual) -> str:
+            return f"{cents} {currency}"
+
+        def whole(payment: Payment) -> str:
+            return plain(**vars(payment))
+
+        wf, tool = tarry.Workflows(), whole if in_a_model else plain
+
+        @wf.workflow
+        async def flow() -> str:
+            prompt = script([(tool.__name__, {"cents": 5})])
+            return await PydanticAi.build(guarded=[tool])(prompt)
+
+        return wf
+
+    async with tarry.Worker(first := release("JPY"), sqlite_store):
+        run = await tarry.start(first.workflows["flow"])
+        request = await anext(run.readable(namespace="approvals", type=ApprovalRequest))
+        await until_logged(run, "step_completed", 2)
+    async with tarry.Worker(release("USD"), sqlite_store):
+        await Approval(True).resume(request.token)
+        assert await result(run) == "Done: 5 JPY"
+
+
+async def test_what_an_agent_in_a_tool_spends_counts_after_a_replay(env, begin):
+    helper = durable()
+
+    async def delegate(ctx: RunContext) -> str:
+        return (await helper.run("go", usage=ctx.usage)).output
+
+    async def answer(prompt):
+        done = await durable(tools=[delegate]).run(prompt)
+        await tarry.sleep(1)
+        return done.usage.requests
+
+    assert await result(await begin(answer)) == 3
+
+
+async def test_a_stream_that_is_cut_short_is_asked_for_again(env, begin):
+    run = await begin(answering(durable(chat_model(provider.client(provider.CUT)))))
+    assert await result(run) == "".join(await run.readable().whole()) == "Hello there"
+
+
+async def test_a_tools_bad_setting_is_named(env, begin):
+    def charge() -> None: ...
+
+    run = await begin(answering(durable(tools=[Tool(charge, metadata={"tarry": True})])))
+    assert "takes a dict of step options, not True" in str((await failure(run)).error)
+
+
 async def test_a_tool_may_be_part_of_the_body(env, begin):
     async def wait() -> int:
         began = tarry.now()

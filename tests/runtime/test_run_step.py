@@ -129,6 +129,24 @@ async def test_another_name_diverges_unless_it_has_an_alias(wf, worker):
         assert await result(runs[1]) == 1
 
 
+async def test_calls_with_keys_cannot_change_places(wf, worker):
+    orders = [1, 2]
+
+    @wf.workflow
+    async def flow() -> None:
+        for order in orders:
+            await tarry.run_step("charge", lambda: None, key=order)
+        await Note.wait("go")
+
+    async with worker():
+        run = await tarry.start(flow)
+        await tarry.get_hook_by_token("go", wait=20)
+    orders.reverse()
+    async with worker():
+        await Note().resume("go")
+        assert "charge(key=1); the code now calls charge(key=2)" in str(await failure(run))
+
+
 async def test_options_and_the_sets_defaults_apply(worker):
     entered = []
 

@@ -65,6 +65,12 @@ async def test_awaiting_a_run_that_no_worker_has_is_an_error(wf):
                 await run.readable().whole()
 
 
+async def test_so_is_asking_such_a_run(wf):
+    async with Environment(wf):
+        with pytest.raises(tarry.UsageError, match="lacks the workflow ship"):
+            await Note().ask("shipping", start=ship.bind(1))
+
+
 async def test_a_parent_may_time_out_on_such_a_child_or_not_wait_for_it(wf):
     @wf.workflow
     async def impatient() -> str:

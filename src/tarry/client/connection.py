@@ -115,6 +115,9 @@ class Client:
         if self.supervisor is not None:
             self.supervisor.outfitter.place(start)
 
+    async def expect_served(self, run_id: str) -> None:
+        """A test environment raises if it lacks the run's workflow."""
+
     def waiting_for(self, run_id: str, work: Coroutine[Any, Any, T]) -> Coroutine[Any, Any, T]:
         """Marks a wait for a run, which may need time to pass. A test environment skips it."""
         return work

@@ -157,6 +157,7 @@ async def ask(client: Client, request: Send, timeout: Span | None) -> bytes:
         hook = await _send(client, request)
         if hook is None:
             raise HookNotFoundError(token)
+        await client.expect_served(hook.run_id)
         watch.also((TokenChanged, TokenChanged.key_for(token)), (RunLeft, hook.run_id))
         async with asyncio.timeout(seconds):
             if request.id_is_new and client.has_in_memory(hook.run_id):

@@ -10,7 +10,7 @@ from typing import Any
 import tarry
 from tarry.errors import UsageError
 from tarry.model import durations, limits
-from tarry.runtime.definitions import check_step_options
+from tarry.runtime.definitions import check_defaults
 
 __all__ = ["Approval", "ApprovalRequest"]
 
@@ -52,8 +52,8 @@ class Settings:
         if not isinstance(self.stream, bool):
             limits.check_name("stream namespace", self.stream)
         self._seconds_to_approve()
-        check_step_options("model_step", self.model_step)
-        check_step_options("tool_step", self.tool_step)
+        check_defaults("model_step", self.model_step)
+        check_defaults("tool_step", self.tool_step)
 
     def _seconds_to_approve(self) -> float | None:
         limit = self.approval_timeout
@@ -64,25 +64,35 @@ class Settings:
             namespace = None if self.stream is True else self.stream
             await tarry.get_writable(namespace=namespace).write(text)
 
-    async def approval(self, agent: str, tool: str, arguments: dict[str, Any]) -> Approval:
+    def for_tool(self, function: object, own: Mapping[str, Any]) -> dict[str, Any]:
+        """A tool whose function is a step keeps that step's options."""
+        of_step = function.options if isinstance(function, tarry.Step) else {}
+        return {**self.tool_step, **of_step, **check_defaults("A tool's own setting", own)}
+
+    async def approval(
+        self, agent: str, tool: str, call_id: str, arguments: dict[str, Any]
+    ) -> tuple[Approval, dict[str, Any]]:
+        """With the arguments that were shown, which a default may since have changed."""
         async with Approval.wait(
             metadata={"agent": agent, "tool": tool, "arguments": arguments}
         ) as hook:
             request = ApprovalRequest(hook.token, agent, tool, arguments)
-            await tarry.run_step(step_name(agent, "ask", tool), lambda: self._announce(request))
+            name = step_name(agent, "ask", tool)
+            shown = await tarry.run_step(name, lambda: self._announce(request), key=call_id)
             try:
                 async with asyncio.timeout(self._seconds_to_approve()):
-                    return await hook
+                    return await hook, shown
             except TimeoutError:
                 in_time = await hook.close()  # its sender has been told that it counts
-                return in_time[0] if in_time else Approval(False, "Nobody approved this in time.")
+                return [*in_time, Approval(False, "Nobody approved this in time.")][0], shown
 
-    async def _announce(self, request: ApprovalRequest) -> None:
+    async def _announce(self, request: ApprovalRequest) -> dict[str, Any]:
         await tarry.get_writable(namespace="approvals").write(request)
         if self.on_approval is not None:
             told = await asyncio.to_thread(self.on_approval, request)  # it may block
             if inspect.isawaitable(told):
                 await told
+        return request.arguments
 
 
 def step_name(*parts: str) -> str:

@@ -12,7 +12,10 @@ from dataclasses import fields, replace
 from typing import Any, Literal
 
 import agents
+from agents.function_schema import function_schema
+from agents.models.fake_id import FAKE_RESPONSES_ID
 from agents.tool import get_function_tool_origin
+from agents.tool_context import ToolContext
 from agents.usage import deserialize_usage, serialize_usage
 from mcp.types import CallToolResult, Tool
 from openai.types.responses import Response
@@ -46,13 +49,14 @@ async def run(
     *,
     on_approval: OnApproval | None = None,
     approval_timeout: tarry.Duration | None = None,
-    stream: bool | str = True,
+    stream: bool | str | None = None,
     model_step: _Options | None = None,
     tool_step: _Options | None = None,
     per_tool: Mapping[str, _Options | Literal[False]] | None = None,
     **options: Any,
 ) -> agents.RunResult:
     """`Runner.run`, whose other options it takes. Outside a workflow, it is only that."""
+    stream = _current.get(None) is None if stream is None else stream  # not for a guardrail's run
     settings = Settings(on_approval, approval_timeout, stream, model_step or {}, tool_step or {})
     if not tarry.in_workflow():
         return await agents.Runner.run(agent, input, **options)
@@ -60,7 +64,8 @@ async def run(
     config = agents.RunConfig(**given) if isinstance(given, dict) else given
     if isinstance(input, agents.RunState) or config.sandbox:
         raise tarry.UsageError("In a workflow, an agent takes neither a RunState nor a sandbox.")
-    token = _current.set(durable := _Run(settings, per_tool or {}, config.model_provider))
+    _check(per_tool or {}, agent, settings)
+    token = _current.set(durable := _Run(settings, per_tool or {}, config))
     try:
         options["run_config"] = replace(
             config, model=durable.model(config.model), model_provider=durable, tracing_disabled=True
@@ -74,24 +79,43 @@ async def run(
             state = result.to_state()
             await asyncio.gather(*(durable.decide(state, each) for each in result.interruptions))
             result = await agents.Runner.run(first, state, **options)
+        if durable.guarded and stream:
+            held = [item for item in result.new_items if item.agent.name in durable.guarded]
+            text = agents.ItemHelpers.text_message_outputs(held)
+            await tarry.run_step(step_name(durable.speaker, "text"), lambda: settings.write(text))
         return result
     finally:
         _current.reset(token)
+
+
+def _check(per_tool: Mapping[str, Any], agent: agents.Agent[Any], settings: Settings) -> None:
+    """Later, the SDK would take a mistake for the tool's own error, and only tell the model."""
+    for name, own in per_tool.items():
+        settings.for_tool(None, {} if own is False else own)
+        is_open = agent.handoffs or agent.mcp_servers  # so more tools may turn up
+        if not is_open and all(tool.name != name for tool in agent.tools):
+            raise tarry.UsageError(f"per_tool names {name!r}, which is no tool of {agent.name}.")
 
 
 class _Run(agents.ModelProvider):
     """Makes the durable copy of each agent that a run meets."""
 
     def __init__(
-        self, settings: Settings, per_tool: Mapping[str, Any], provider: agents.ModelProvider
+        self, settings: Settings, per_tool: Mapping[str, Any], config: agents.RunConfig
     ) -> None:
-        self.settings, self._per_tool, self._provider = settings, per_tool, provider
+        self.settings, self._per_tool, self._provider = settings, per_tool, config.model_provider
+        self.guarded: set[str] = set()  # agents whose text waits until guardrails have passed it
+        self._guards_all = bool(config.input_guardrails or config.output_guardrails)
+        self._options: dict[tuple[str, str], _Options] = {}
+        self._output_type: Any = None
         self._copies: dict[int, agents.Agent[Any]] = {}
         self.speaker = ""
 
     def agent(self, given: agents.Agent[Any]) -> agents.Agent[Any]:
         original = vars(given).get("tarry_original", given)  # as of an earlier `last_agent`
-        self.speaker = original.name
+        self.speaker, self._output_type = original.name, original.output_type
+        self._guards_all |= bool(original.input_guardrails or original.output_guardrails)
+        self.guarded |= {original.name} if self._guards_all else set()
         if id(original) not in self._copies:
             model = original.model
             made = self._copies[id(original)] = original.clone(
@@ -120,8 +144,14 @@ class _Run(agents.ModelProvider):
         return made
 
     def _tool(self, tool: Any) -> Any:
-        if isinstance(tool, _HOSTED) or self._per_tool.get(tool.name) is False:
+        function, own = getattr(tool, "__wrapped__", None), self._per_tool.get(tool.name, {})
+        if isinstance(tool, _HOSTED) or (own is False and function):
             return tool
+        if own is False:
+            raise tarry.UsageError(
+                f"The tool {tool.name} cannot be part of the body, as each replay would run it "
+                "again. Only one made by function_tool can, if it calls steps or tarry's run()."
+            )
         if not isinstance(tool, agents.FunctionTool | agents.CustomTool):
             raise tarry.UsageError(
                 f"The tool {tool.name} is a {type(tool).__name__}, which each replay would run "
@@ -129,13 +159,24 @@ class _Run(agents.ModelProvider):
             )
 
         async def invoke(context: Any, arguments: str) -> Any:
-            return await self.call(tool.name, lambda: _invoke(tool, context, arguments))
+            """What an agent in it spends goes by way of the log."""
+            apart = copy.copy(context)
+            apart.usage = agents.Usage()
 
+            async def work() -> list[Any]:
+                output = _kept(await _invoke(tool, apart, arguments), Any)
+                return [output, serialize_usage(apart.usage) if apart.usage.requests else None]
+
+            output, spent = await self.call(tool.name, context.tool_call_id, work)
+            context.usage.add(deserialize_usage(spent or {}))
+            return output
+
+        times_out = {"cancellable": True} if getattr(tool, "timeout_seconds", None) else {}
+        self._options[self.speaker, tool.name] = times_out | self.settings.for_tool(function, own)
+        if function and "tarry_invoker" not in vars(tool):
+            vars(tool)["tarry_invoker"] = _invoker(function, tool)
         made = copy.copy(tool)
-        if function := getattr(tool, "__wrapped__", None):
-            made.on_invoke_tool = _invoker(function, tool.name, *tool.allowed_callers or ())
-        else:
-            made.on_invoke_tool = invoke
+        made.on_invoke_tool = vars(tool)["tarry_invoker"] if function else invoke
         return copy.copy(made)  # which gives the invoker this tool's error handler
 
     def _server(self, server: Any) -> Any:
@@ -144,17 +185,25 @@ class _Run(agents.ModelProvider):
             listing = functools.partial(server.list_tools, *args, **kwargs)
             return await tarry.run_step(name, listing, type=list[Tool], reraise=True)
 
-        async def call_tool(name: str, *args: Any, **kwargs: Any) -> Any:
-            call = functools.partial(server.call_tool, name, *args, **kwargs)
-            return await self.call(name, call, CallToolResult)
+        async def call_tool(name: str, arguments: Any, *args: Any, **kwargs: Any) -> Any:
+            call = functools.partial(server.call_tool, name, arguments, *args, **kwargs)
+            return await self.call(name, arguments, call, CallToolResult)
 
         made = copy.copy(server)
         made.list_tools, made.call_tool = list_tools, call_tool
         return made
 
     async def call(
-        self, tool: str, function: Callable[[], Any], returns: Any = None, *, blocks: bool = False
+        self,
+        tool: str,
+        key: Any,
+        function: Callable[[], Any],
+        returns: Any = Any,
+        *,
+        blocks: bool = False,
     ) -> Any:
+        if returns is None and isinstance(self._output_type, type):  # it may be the final output
+            returns = self._output_type | list[Any] | dict[str, Any]
         is_typed = returns not in (None, Any) and codec_for(returns).can_store
         returns = returns | str if is_typed else Any
 
@@ -165,11 +214,13 @@ class _Run(agents.ModelProvider):
             return _kept(await function(), returns)
 
         # The SDK tells the model of a tool's error, so it is retried only if it asks to be.
-        options = {
+        options: dict[str, Any] = {
+            "key": key,
             "reraise": True,
             "retry_if": lambda error: isinstance(error, tarry.RetryableError),
         }
-        options |= {**self.settings.tool_step, **(self._per_tool.get(tool) or {})}
+        own = self._options.get((self.speaker, tool))
+        options |= own or self.settings.for_tool(None, self._per_tool.get(tool) or {})
         name, step = step_name(self.speaker, "tool", tool), in_a_thread if blocks else on_the_loop
         return await tarry.run_step(name, step, type=returns, **options)
 
@@ -178,26 +229,36 @@ class _Run(agents.ModelProvider):
         with suppress(ValueError):
             arguments = json.loads(arguments)
         named = arguments if isinstance(arguments, dict) else {"input": call.arguments}
-        answer = await self.settings.approval(call.agent.name, call.name or "", named)
+        who = call.agent.name, call.name or "", call.call_id or ""
+        answer, _ = await self.settings.approval(*who, named)
         if answer.approved:
             state.approve(call)
         else:
             state.reject(call, rejection_message=answer.reason or None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _invoker(function: Callable[..., Any], tool: str, *callers: Any) -> Any:
+def _invoker(function: Callable[..., Any], tool: Any) -> Any:
     """The SDK's own, as only that has `needs_approval` judge the arguments that the tool gets."""
     target = function if inspect.isroutine(function) else function.__call__  # type: ignore[operator]
     returns, blocks = result_annotation(target), not inspect.iscoroutinefunction(target)
+    schema = function_schema(target, use_docstring_info=False, strict_json_schema=False)
+    name, is_added = tool.name, not schema.takes_context
 
     @functools.wraps(target)
     async def as_a_step(*args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(function, *args, **kwargs)
-        return await _current.get().call(tool, call, returns, blocks=blocks)
+        call = functools.partial(function, *args[is_added:], **kwargs)
+        return await _current.get().call(name, args[0].tool_call_id, call, returns, blocks=blocks)
+
+    if is_added:  # the context has the call's id
+        first = inspect.Parameter("tarry_context", inspect.Parameter.POSITIONAL_ONLY)
+        declared = schema.signature.replace(
+            parameters=[first, *schema.signature.parameters.values()]
+        )
+        vars(as_a_step)["__signature__"] = declared
+        as_a_step.__annotations__ = {first.name: ToolContext, **target.__annotations__}
 
     made = agents.function_tool(
-        as_a_step, name_override=tool, strict_mode=False, allowed_callers=[*callers] or None
+        as_a_step, name_override=name, strict_mode=False, allowed_callers=tool.allowed_callers
     )
     return made.on_invoke_tool
 
@@ -209,7 +270,7 @@ async def _invoke(tool: Any, context: Any, arguments: str) -> Any:
     if output is None and origin and origin.type is agents.ToolOriginType.AGENT_AS_TOOL:
         raise tarry.UsageError(
             f"The agent behind {tool.name} cannot wait for an approval, as it runs in one step. "
-            f"Call tarry's run() from a function tool, with per_tool={{{tool.name!r}: False}}."
+            "Write a function tool that calls tarry's run(), and give it False in per_tool."
         )
     return output
 
@@ -241,7 +302,7 @@ class _Model(agents.Model):
             return await self._model.get_response(*args, **kwargs)
 
         async def step() -> dict[str, Any]:
-            response = await self._respond(args, kwargs)
+            response = await self._respond(args, kwargs, bool(self._run.guarded))
             return {
                 each.name: getattr(response, each.name) for each in fields(response) if each.init
             } | {
@@ -254,13 +315,17 @@ class _Model(agents.Model):
         kept["output"] = Response.model_construct(output=kept["output"]).output
         return agents.ModelResponse(**kept | {"usage": deserialize_usage(kept["usage"])})
 
-    async def _respond(self, args: Any, kwargs: Any) -> agents.ModelResponse:
-        settings = self._run.settings
-        if settings.stream:
-            with suppress(NotImplementedError):
-                if isinstance(events := self.stream_response(*args, **kwargs), AsyncIterator):
-                    return await _overhear(events, settings)
-                await events
+    async def _respond(self, args: Any, kwargs: Any, is_guarded: bool) -> agents.ModelResponse:
+        if not (settings := self._run.settings).stream or is_guarded:
+            return await self._model.get_response(*args, **kwargs)
+        usual = kwargs.get("model_settings")  # a plain request would have its usage told
+        counting = {"model_settings": agents.ModelSettings(include_usage=True).resolve(usual)}
+        with suppress(NotImplementedError):
+            if isinstance(
+                events := self.stream_response(*args, **kwargs | counting), AsyncIterator
+            ):
+                return await _overhear(events, settings)
+            await events
         response = await self._model.get_response(*args, **kwargs)
         for item in response.output:
             await settings.write(agents.ItemHelpers.extract_text(item) or "")
@@ -276,13 +341,21 @@ async def _overhear(events: AsyncIterator[Any], settings: Settings) -> agents.Mo
             items.append(event.item)
         elif event.type == "response.completed":
             response = event.response
-        elif event.type in ("response.incomplete", "response.failed", "error"):
-            raise agents.ModelBehaviorError(f"The model's stream ended in {event.to_json()}")
+        elif event.type == "response.incomplete":
+            raise agents.ModelBehaviorError(
+                f"Its response is incomplete: {event.response.incomplete_details}"
+            )
+        elif event.type in ("response.failed", "error"):
+            raise ConnectionError(
+                f"The model failed: {getattr(getattr(event, 'response', 0), 'error', event)}"
+            )
     if response is None:
         raise ConnectionError("The model's stream ended before its response was complete.")
     counts = response.usage.to_dict() if response.usage else {}
     usage = deserialize_usage({"requests": 1, **counts})
-    return agents.ModelResponse(response.output or items, usage, response.id)
+    return agents.ModelResponse(
+        response.output or items, usage, None if response.id == FAKE_RESPONSES_ID else response.id
+    )
 
 
 def _may_pass(error: BaseException) -> bool:

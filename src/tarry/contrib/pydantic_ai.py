@@ -8,13 +8,15 @@ from contextvars import Context, ContextVar, copy_context
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic_ai import (
     Agent,
     DeferredToolRequests,
     DeferredToolResults,
     RunContext,
+    RunUsage,
+    ToolApproved,
     ToolDenied,
     messages,
 )
@@ -41,8 +43,16 @@ _LONGEST_PAUSE_SECONDS = 300
 _NO_EXECUTOR: Any = None
 # The step's model request, until its text has a way to the stream.
 _unheard = ContextVar[engines.ModelRequestId | None]("unheard", default=None)
-# In its caller's own context, a step would emit events straight into the body.
-_around_the_call = ContextVar[Context]("around_the_call")
+_spent = ContextVar[RunUsage | None]("spent", default=None)  # by agents that the step's tool runs
+
+
+class _Caller(NamedTuple):
+    context: Context  # in a later one, a step would emit events straight into the body
+    usage: RunUsage
+    call_id: str | None
+
+
+_caller = ContextVar[_Caller | None]("caller", default=None)
 
 
 class TarryDurability(engines.BaseDurabilityCapability[Any]):
@@ -116,13 +126,14 @@ class TarryDurability(engines.BaseDurabilityCapability[Any]):
         if not tarry.in_workflow():
             return await handler()
         with (
-            engines.replay_scope(is_replaying=tarry.is_replaying),
+            engines.replay_scope(is_replaying=_is_unseen),
             Agent.using_thread_executor(InPlace()),
         ):
-            return await _noting_context(super().wrap_run(ctx, handler=handler))
+            return await _as_caller(ctx, None, super().wrap_run(ctx, handler=handler))
 
     async def wrap_tool_execute(self, ctx: RunContext[Any], **call: Any) -> Any:
-        return await _noting_context(super().wrap_tool_execute(ctx, **call))
+        work = super().wrap_tool_execute(ctx, **call)
+        return await _as_caller(ctx, call["call"].tool_call_id, work)
 
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[Any], *, requests: DeferredToolRequests
@@ -132,10 +143,16 @@ class TarryDurability(engines.BaseDurabilityCapability[Any]):
         results = DeferredToolResults()
 
         async def ask(call: messages.ToolCallPart) -> None:
-            arguments = requests.validated_args.get(call.tool_call_id) or call.args_as_dict()
-            answer = await self.settings.approval(self.name, call.tool_name, arguments)
-            denial = ToolDenied(answer.reason) if answer.reason else False
-            results.approvals[call.tool_call_id] = answer.approved or denial
+            key, sent = call.tool_call_id, call.args_as_dict()
+            arguments = requests.validated_args.get(key) or sent
+            answer, shown = await self.settings.approval(self.name, call.tool_name, key, arguments)
+            if not answer.approved:
+                results.approvals[key] = ToolDenied(answer.reason) if answer.reason else False
+            else:
+                if sent and len(shown) == 1 and not sent.keys() & shown.keys():
+                    sent = dict.fromkeys(shown, sent)  # the fields of a tool's only argument
+                override = None if shown == arguments else _filled_in(sent, shown)
+                results.approvals[key] = ToolApproved(override_args=override)
 
         await asyncio.gather(*map(ask, requests.approvals))
         return results
@@ -145,12 +162,26 @@ def _now() -> datetime:
     return tarry.now() if tarry.in_workflow() else datetime.now().astimezone()
 
 
-async def _noting_context(work: Awaitable[Any]) -> Any:
-    token = _around_the_call.set(copy_context())
+def _is_unseen() -> bool:
+    """Whether the body is replaying, or being dropped from memory."""
+    return tarry.is_replaying() or (tarry.in_workflow() and asyncio.get_running_loop().is_closed())
+
+
+def _filled_in(sent: Any, shown: Any) -> Any:
+    """The model's own arguments, with the defaults that the approver saw."""
+    if isinstance(sent, dict) and isinstance(shown, dict):
+        return shown | {key: _filled_in(each, shown.get(key)) for key, each in sent.items()}
+    if isinstance(sent, list) and isinstance(shown, list) and len(sent) == len(shown):
+        return [*map(_filled_in, sent, shown)]
+    return sent
+
+
+async def _as_caller(ctx: RunContext[Any], call_id: str | None, work: Awaitable[Any]) -> Any:
+    token = _caller.set(_Caller(copy_context(), ctx.usage, call_id))
     try:
         return await work
     finally:
-        _around_the_call.reset(token)
+        _caller.reset(token)
 
 
 class _Names(engines.JournalOperationNamer):
@@ -194,13 +225,27 @@ class _Steps(engines.CallableOperationBackend[_Options]):
     def __init__(self, agent: str, settings: Settings) -> None:
         def for_tool(operation: object, tool: Any, name: str) -> _Options | Literal[False]:
             own = ((tool and tool.tool_def.metadata) or {}).get("tarry", {})
-            return False if own is False else {**settings.tool_step, **own}
+            if own is False:
+                return False
+            made = getattr(tool and tool.toolset, "tools", {}).get(name)
+            return settings.for_tool(getattr(made, "function", None), own)
 
         options = engines.RoleBasedOperationConfig[_Options](
             model=settings.model_step, event={}, capability={}, tool={}, resolve_tool=for_tool
         )
         super().__init__(namer=_Names(agent), config=options)
         self._write = settings.write
+
+    def bind(self, operation: Any) -> Any:
+        async def with_own_usage(params: Any) -> Any:
+            """What a tool adds to the run's usage goes by way of the log."""
+            before, own = copy.copy(params.ctx.usage), copy.copy(params.ctx.usage)
+            outcome = await operation.handler(replace(params, ctx=replace(params.ctx, usage=own)))
+            _spent.set(None if own == before else own - before)
+            return outcome
+
+        is_tool = isinstance(operation.operation_id, engines.ToolsetCallToolId)
+        return super().bind(replace(operation, handler=with_own_usage) if is_tool else operation)
 
     def execution_attempt(self) -> int:
         return tarry.get_step_metadata().attempt
@@ -228,14 +273,23 @@ class _Steps(engines.CallableOperationBackend[_Options]):
                 raise _AskedToWaitError(str(error), retry_after=pause) from error
             for part in outcome.get("parts", ()) if _unheard.get() else ():
                 await self._write(part["content"] if part["part_kind"] == "text" else "")
-            return outcome
+            spent = _spent.get()
+            return (
+                outcome | {"spent": engines.JSON_CODEC.dump(RunUsage, spent)} if spent else outcome
+            )
 
-        context = copy_context() if request else _around_the_call.get(copy_context())
+        caller = None if request else _caller.get()
         options = {"type": Any, "reraise": True, "retry_if": _may_pass, **config}
+        options["key"], context = (
+            (caller.call_id, caller.context) if caller else (None, copy_context())
+        )
         try:
-            return await context.run(lambda: tarry.run_step(name, step, **options))
+            outcome = await context.run(lambda: tarry.run_step(name, step, **options))
         except _AskedToWaitError as last:
             raise last.__cause__ or last from None
+        if caller and isinstance(operation_id, engines.ToolsetCallToolId) and "spent" in outcome:
+            caller.usage.incr(engines.JSON_CODEC.load(RunUsage, outcome.pop("spent")))
+        return outcome
 
 
 class _AskedToWaitError(tarry.RetryableError):
@@ -257,7 +311,14 @@ class _Overheard(WrapperModel):
         async with self.request_stream(*args, **kwargs) as stream:
             async for _ in stream:
                 pass
-        return stream.get()  # type: ignore[no-any-return]
+        response: messages.ModelResponse = stream.get()
+        is_chat = any(cls.__name__ == "OpenAIChatModel" for cls in type(self.wrapped).__mro__)
+        if is_chat and "finish_reason" not in (response.provider_details or {}):
+            raise ConnectionError(
+                "The model's stream ended with no finish_reason, so it may have been cut short. "
+                "If this provider never sends one, use TarryDurability(stream=False)."
+            )
+        return response
 
     @asynccontextmanager
     async def request_stream(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:

@@ -41,8 +41,8 @@ def run_step(
 ) -> Coroutine[Any, Any, Any]:
     """Runs a function of no arguments, such as a closure, as a step.
 
-    Only the name and the result are recorded. The options are those of `@wf.step`. Outside a
-    workflow, the function is simply called.
+    Only the name, any `key=` and the result are recorded. The other options are those of
+    `@wf.step`. Outside a workflow, the function is simply called.
     """
     check_name("step name", name)
     if not callable(function):
@@ -52,7 +52,7 @@ def run_step(
             f"run_step({name!r}, ...) takes a function, as in lambda: fetch(url), "
             f"not {function.__class__.__name__}."
         )
-    aliases = options.pop("aliases", None)
+    aliases, key = options.pop("aliases", None), options.pop("key", None)
     check_step_options("run_step", options)
     options |= {"aliases": check_aliases("step", aliases)} if aliases else {}
     if options.get("process") or options.get("queue", DEFAULT_QUEUE) != DEFAULT_QUEUE:
@@ -66,7 +66,7 @@ def run_step(
     if (body := body_or_none()) is None:
         return _call_plainly(Step(binding.bound(function), name, None, signature, **options))
     step = _step_in(body.workflow, binding.bound(function), signature, options)
-    return body.steps.call(step, (), {})
+    return body.steps.call(step, (), {} if key is None else {"key": key})
 
 
 def _step_in(

@@ -219,7 +219,9 @@ class Workflows:
         on_failure: Workflow[..., Any] | None = None,
     ) -> None:
         self._on_failure = _check_handler(on_failure)
-        self._step_defaults = _check_defaults({} if step_defaults is None else step_defaults)
+        self._step_defaults = check_defaults(
+            "step_defaults", {} if step_defaults is None else step_defaults
+        )
         self._around_step = _check_around(around_step)
         self.namespace = None if namespace is None else check_name("namespace", namespace)
         if lifespan is not None and (not callable(lifespan) or hasattr(lifespan, "__aenter__")):
@@ -317,6 +319,8 @@ class Workflows:
             self._origins[what, own] = origin
             if kind is Workflow:
                 self._share_settings(registry[own])
+            else:
+                registry[own].options = {k: v for k, v in options.items() if k in _STEP_OPTIONS}
             if isinstance(earlier, Workflow):
                 earlier.replaced_by = registry[own]
             return registry[own]
@@ -355,17 +359,17 @@ def _check_handler(handler: Any) -> "Workflow[..., Any] | None":
     return handler
 
 
-def _check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+def check_defaults(what: str, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Tries them on a step, so that a mistake shows where it is written."""
     if not isinstance(defaults, Mapping):
-        raise UsageError(f"step_defaults takes a dict of step options, not {defaults!r:.80}.")
+        raise UsageError(f"{what} takes a dict of step options, not {defaults!r:.80}.")
     if defaults:
-        check_step_options("step_defaults", defaults)
+        check_step_options(what, defaults)
 
         async def sample() -> None: ...
 
         tried: dict[str, Any] = {**defaults, "process": False, "per": None}
-        StepSpec(sample, "with step_defaults", None, Signature.of(sample, "", {}), **tried)
+        StepSpec(sample, f"with {what}", None, Signature.of(sample, "", {}), **tried)
     return dict(defaults)
 
 

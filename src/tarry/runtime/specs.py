@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import EllipsisType, MappingProxyType, MethodType
 from typing import Any, NamedTuple, Protocol, Self
 
-from tarry.codec import wire
+from tarry.codec import comparing
 from tarry.codec.signature import Args, Signature, layers
 from tarry.codec.wrapped import Spelling, Wrapped
 from tarry.errors import TarryError, UsageError
@@ -64,16 +64,16 @@ class _InFormat1(NamedTuple):
 
 
 class _NoArguments:
-    """A closure's call. What it has captured is not stored, and so is not compared."""
+    """A closure's call. Only its key is stored and compared, not what it has captured."""
 
     def decode(self, data: bytes) -> tuple[Args, dict[str, Any]]:
         return (), {}
 
     def same_call(self, recorded: bytes, current: bytes) -> bool:
-        return True
+        return comparing.same(recorded, current)
 
 
-CLOSURE_CALL = _NoArguments(), wire.pack({})
+CLOSURE = _NoArguments()
 
 
 def needs_its_body(form: CallForm) -> bool:
@@ -134,6 +134,7 @@ def is_async(function: Any) -> bool:
 
 class StepSpec:
     owner: type | None = None  # the class in whose body it is defined
+    options: Mapping[str, Any] = MappingProxyType({})  # as its decorator was given them
 
     def __init__(
         self,

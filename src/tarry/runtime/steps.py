@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Coroutine, Sequence
 from typing import Any
 
-from tarry.codec import failures
+from tarry.codec import encoding, failures
 from tarry.codec.signature import describe_call
 from tarry.errors import FatalError, TarryError
 from tarry.model import events
@@ -12,7 +12,7 @@ from tarry.model.deaths import NO_CUT_OFFS, CutOffs
 from tarry.runtime.divergence import Mismatch, Words
 from tarry.runtime.journal import Journal
 from tarry.runtime.loop.futures import Future
-from tarry.runtime.specs import CLOSURE_CALL, CallForm, StepSpec
+from tarry.runtime.specs import CLOSURE, CallForm, StepSpec
 
 
 class Call:
@@ -109,7 +109,7 @@ class StepCalls:
             journal.loop.refuse_if_closed()
         form: CallForm = step.signature
         if step.context is not None:
-            form, arguments = CLOSURE_CALL
+            form, arguments = CLOSURE, encoding.encode(kwargs, f"{step.name}'s key")
         elif journal.format == 1:
             form, arguments = step.encode_call_in_format_1(args, kwargs)
         elif step.is_in_class or step.signature.is_wrapped:

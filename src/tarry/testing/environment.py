@@ -194,6 +194,10 @@ class Environment(Worker, _StandIn):
             await self._quiet()
         self._clock.move_to(when)
 
+    async def expect_served(self, run_id: str) -> None:
+        assert self.supervisor is not None
+        await unserved.check(self.store, run_id, self.supervisor.workflows, alone=True)
+
     async def waiting_for(self, run_id: str, work: Coroutine[Any, Any, T]) -> T:
         assert self.supervisor is not None
         task = asyncio.ensure_future(work)
