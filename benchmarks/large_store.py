@@ -33,7 +33,7 @@ from tarry.web import ui
 MARK = "#" * 26  # stands for a copy's own order number, and is as long as a run id
 CHUNK = 20_000
 APART = SECOND  # between two copies' creation times
-TARGET_MS = 200
+TARGET_MS = 100
 # Workflow, how it ends, its team, and its share of the copies.
 MIX = [
     ("order", "completed", "red", 500),
@@ -302,14 +302,28 @@ async def _time_pages(long_id, run_id, title):
             "/?period=7d",
             "/runs",
             "/runs?status=failed",
+            f"/runs?status=failed&after={run_id}",
+            "/runs?attr=team&value=red&status=failed",
+            "/runs?attr=team&value=red&workflow=refund",
+            f"/runs?parent={run_id}",
+            f"/runs?id={run_id[:6]}",
+            "/act?verb=retry&status=failed",
+            "/act?verb=cancel&workflow=order",
             f"/runs/{run_id}",
             f"/runs/{long_id}",
             "/hooks",
+            "/queues",
+            "/schedules",
+            "/outbox",
+            "/start?workflow=order",
         ]:
             await timed(title(f"GET {path}"), partial(get, path))
 
         async def look_up():
-            form, origin = {"token": f"order:{run_id}"}, {"Origin": "http://localhost"}
+            form, origin = (
+                {"token": f"order:{run_id}", "id": "an id"},
+                {"Origin": "http://localhost"},
+            )
             (await http.post("/token", data=form, headers=origin)).raise_for_status()
 
         await timed("POST /token", look_up)

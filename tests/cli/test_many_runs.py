@@ -120,3 +120,24 @@ async def test_resume_and_start_read_json_as_it_is_meant(cli, store):
         arguments = '{"amount": 1.10, "priority": 2}'
         started = await cli.json("start", cli.app(scenes.wf), "order", arguments, "--wait")
         assert started["result"] == "1.10 HIGH a default"
+
+
+async def test_a_repeated_filter_is_refused_and_a_dry_run_is_true(local):
+    async with tarry.connect(local.store):
+        (run,) = await fleet(1)
+    twice = await local("terminate", "--status", "pending", "--status", "paused", "--yes", code=2)
+    assert "takes one value" in twice.stderr
+    dry = await local("delete", run.run_id, "--dry-run")
+    assert (dry.stdout, "is not one to delete" in dry.stderr) == ("", True)
+
+
+async def test_a_payload_that_its_run_never_took_is_not_called_received(cli, store):
+    async with tarry.Worker(scenes.wf, store):
+        run = await tarry.start(scenes.chatty, "t")
+        await Note().resume("t", resume_id="early", wait=20)
+        await until_logged(run, "hook_received")
+        await run.pause()
+        assert "yet to look" in (await cli("resume", "t", "{}", "--id", "late")).stderr
+        await run.terminate()
+    assert "accepted for run" in (await cli("hooks", "t", "--id", "early")).stdout
+    assert "ended without taking it" in (await cli("hooks", "t", "--id", "late", code=1)).stdout

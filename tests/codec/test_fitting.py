@@ -2,14 +2,13 @@ import enum
 import json
 from datetime import date, timedelta
 from decimal import Decimal
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 import tarry
-from tarry.codec import fitting, shapes
+from tarry.codec import shapes, typed_in
 from tarry.codec.typed import codec_for
 
 
@@ -70,6 +69,4 @@ def test_the_schema_gives_the_verdict_that_the_class_would(field):
     schema = json.loads(shapes.SCHEMAS[shapes.shape_of(Order)])
     for value in SAMPLES[field]:
         by_class = accepts(codec_for(Order).converter.validate, {field: value}, "payload")
-        assert accepts(partial(fitting.check, typed_in=True), {field: value}, schema) == by_class, (
-            value
-        )
+        assert accepts(typed_in.checked, {field: value}, schema) == by_class, value

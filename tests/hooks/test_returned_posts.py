@@ -8,7 +8,7 @@ import pytest
 
 import tarry
 from tarry.model import bounds, limits
-from tarry.operating import hooks
+from tarry.operating import arrivals, hooks
 from tarry.store.rules.prune import Prune
 from tests.support.composing import MISHAPS, Note, cancellation, failure, listed, see_through
 from tests.support.waiting import result, types, until, until_logged
@@ -147,7 +147,7 @@ async def test_they_go_back_when_the_run_ends_and_their_ids_follow(wf, worker, d
         assert (record.type, len(record.resume_ids), ending.untaken) == ("hook_returned", 3, 1)
         await one.store.call(Prune([run.run_id], ending.time + 1))
         await post(1, 3)
-        assert (await hooks.arrival(one.store, "t", "id 1")).run_id is None
+        assert (await arrivals.of(one.store, "t", "id 1")).run_id is None
         assert await drain() == [1, 2, 3]
 
 

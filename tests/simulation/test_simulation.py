@@ -22,7 +22,7 @@ from tarry.store.tx.view import Tx
 from tarry.worker.jobs.membership import Membership
 from tarry.worker.lease import Lease
 from tarry.worker.steps.dock import Dock
-from tests.simulation import workflows
+from tests.simulation import cluster, workflows
 from tests.simulation.history import STORIES, simulate
 from tests.simulation.versions import Versions
 
@@ -155,6 +155,7 @@ def test_a_flush_that_goes_past_the_token_actors_is_caught(monkeypatch):
 
 def test_a_worker_that_cannot_renew_on_another_connection_is_caught(monkeypatch):
     monkeypatch.setattr(Lease, "stand_by", lambda lease: asyncio.sleep(0))
+    monkeypatch.setitem(cluster._LINK_FAULTS, "silent link", (0.03,))
     first_to_break("a live worker keeps its lease", "steps")
 
 

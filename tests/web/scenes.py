@@ -168,5 +168,16 @@ async def chatty(token: str) -> None:
 
 
 @wf.workflow
+async def enrol(code: Code) -> str:
+    return code.code
+
+
+@wf.workflow
+async def counter() -> None:
+    async for note in Note.wait("counter"):
+        tarry.set_state({"last": note.text})
+
+
+@wf.workflow
 async def order(amount: Decimal, priority: Priority, note: str = "a default") -> str:
     return f"{amount} {priority.name} {note}"

@@ -63,7 +63,7 @@ async def test_a_payload_that_does_not_fit_is_refused_with_its_cause(http):
     hidden = await form_of(http, run)
     for filled, cause in [
         ({'["amount"]': "4"}, "approved needs a value"),
-        (APPROVED | {'["amount"]': "1,5"}, "amount takes a number"),
+        (APPROVED | {'["amount"]': "1,5"}, "amount takes a whole number"),
         (APPROVED | {'["amount"]': "1.5"}, "amount is not a valid integer"),
         ({"json": '{"approved": true'}, "The JSON is broken"),
         ({"json": '{"approved": true, "amount": 1, "nte": ""}'}, "has no field 'nte'"),

@@ -181,7 +181,12 @@ async def test_each_wrong_field_has_its_message_and_the_first_the_focus(page):
         )
         await operator.press("Resume")
         await expect(operator.tab.locator(".mistake")).to_contain_text(
-            ["exclusiveMinimum", "takes a number", "2030-01-31", "pay_to.account is not a valid"]
+            [
+                "must be more than 0",
+                "takes a whole number",
+                "2030-01-31",
+                "pay_to.account is not a valid",
+            ]
         )
         await expect(operator.tab.get_by_label("amount")).to_be_focused()
         await expect(operator.tab.get_by_label("amount")).to_have_value("-5")
@@ -365,6 +370,88 @@ async def test_a_form_starts_one_run(page, store):
         await operator.tab.get_by_role("button", name="Start").dblclick()
         await operator.sees("#result-0", "1.10 HIGH a default")
         assert len(await listed()) == 1
+
+
+async def test_arguments_that_only_a_worker_can_refuse_leave_no_run(page, store):
+    async with page() as operator:
+        await until(lambda: query(store, "SELECT 1 FROM tarry.signatures"))
+        await operator.visit("start?workflow=enrol")
+        await operator.tab.get_by_text("Write it as JSON instead").click()
+        await operator.tab.get_by_label("Start key").last.fill("once")
+        await operator.fill(All__the__arguments='{"code": {"code": "abc"}}')
+        await operator.press("Send JSON")
+        await operator.sees("[role=alert]:not(:empty)", "a code has only digits")
+        assert await listed() == []
+        await operator.fill(All__the__arguments='{"code": {"code": "12"}}')
+        await operator.press("Send JSON")
+        await operator.sees("#result-0", "12")
+
+
+async def test_an_action_whose_answer_is_lost_is_done_once(page):
+    async def lose(route):
+        own_site = {"sec-fetch-site": "same-origin"}
+        await route.fetch(max_redirects=0, headers=route.request.headers | own_site)
+        await route.abort()
+
+    async def twice(action, button, meanwhile):
+        await operator.open(action)
+        await operator.tab.route(f"**/{action}", lose, times=1)
+        await operator.press(button)
+        await operator.sees(f"#{action} [role=alert]", "safe to send this again")
+        await meanwhile()
+        await operator.press(button)
+
+    async def fails_again():
+        await until_logged(run, "run_retried")
+        await failure(run)
+
+    async with page() as operator:
+        await operator.visit(run := await started(scenes.grouped, until="run_failed"))
+        await twice("retry", "Retry this run", fails_again)
+        await operator.sees("#retry [role=alert]", "has been retried since")
+        await operator.tab.keyboard.press("Escape")
+        await expect(operator.tab.locator("#rewind [name=log]")).to_have_value("1")
+
+        await operator.visit("act?verb=retry&status=failed")
+        await operator.press("Retry 1 run")
+        await operator.sees("[role=status].good", "1 run: revived")
+        await failure(run)
+        await operator.tab.reload()
+        await operator.sees("#refused", "has been retried since")
+
+        await tarry.schedule("daily", scenes.nap.bind(0), every="1d")
+        await operator.visit("schedule?id=daily")
+        await twice("trigger", "Start a run", listed)
+        await operator.sees("#done", "The run was started")
+        assert len(await listed(workflow="nap")) == 1
+
+
+async def test_a_notice_and_an_opened_value_do_not_go_stale(page):
+    async with page() as operator:
+        await operator.visit(run := await started(scenes.counter))
+        await operator.open("pause")
+        await operator.press("Pause this run")
+        await operator.sees("#done", "was paused")
+        await run.unpause()
+        await Note("one").resume("counter")
+        await expect(operator.tab.locator("#done")).to_have_count(0)
+        await operator.open("state-0")
+        await operator.sees("#state-0 pre", "one")
+        await Note("two").resume("counter")
+        await operator.sees("#state-0 pre", "two")
+
+
+async def test_a_scrolled_list_stays_where_it_is(page):
+    async with page(has_worker=False) as operator:
+        listed_runs = [await tarry.start(scenes.nap, 1) for _ in range(45)]
+        await operator.visit("runs")
+        row = operator.tab.locator("tr", has_text=listed_runs[20].run_id)
+        await row.evaluate("row => row.scrollIntoView()")
+        place = (await row.bounding_box())["y"]
+        for _ in range(2):
+            newest = [await tarry.start(scenes.nap, 1) for _ in range(2)][-1]
+            await operator.sees("tbody", newest.run_id)
+            assert (await row.bounding_box())["y"] == pytest.approx(place, abs=2)
 
 
 async def test_queues_limits_and_schedules_are_shown_and_changed(page):

@@ -377,6 +377,24 @@ async def test_a_caller_that_leaves_while_it_waits_for_a_reply_holds_nothing(wf,
         assert await result(run) == b"hi"
 
 
+async def test_a_caller_that_leaves_is_no_error_in_a_hosts_middleware(wf, sqlite_store):
+    async def leave():
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    api, statuses = FastAPI(), []
+    api.mount("/hooks", tarry.web.webhooks())
+    api.middleware("http")(lambda request, go_on: go_on(request))
+    flow = collector(wf)
+    async with tarry.Worker(wf, sqlite_store):
+        _, token = await started(flow)
+        scope = {"type": "http", "method": "POST", "headers": [], "query_string": b""}
+        await api(scope | {"path": f"/hooks/{token}"}, leave, send)
+    assert statuses[0] == 499
+
+
 @pytest.mark.parametrize("copies_scope", [False, True])
 async def test_no_token_reaches_the_access_log_of_a_host_app(
     wf, sqlite_store, caplog, copies_scope

@@ -118,13 +118,26 @@ async def act(store: Store, order: Order, choice: Choice) -> int | None:
     if bool(choice.prefixes) == (choice.filters != Filters()):
         raise UsageError(f"Name the runs to {order.verb}, or give filters, but not both.")
     if choice.prefixes:
-        ids = _in_order(order, await find_all(store, choice.prefixes))
-    else:
-        filters = await finding.as_meant(store, choice.filters)
-        ids, order.only = await acting.chosen(store, order.verb, filters), filters.status
-        if not choice.dry_run:
-            _confirm(order.verb, len(ids), choice.yes)
-    return await _act_on(store, order, ids, choice)
+        runs = await find_all(store, choice.prefixes)
+        if choice.dry_run:
+            runs = [run for run in runs if _is_for(order.verb, run)]
+        return await _act_on(store, order, _in_order(order, runs), choice)
+    filters = await finding.as_meant(store, choice.filters)
+    order.logs, order.only = await acting.chosen(store, order.verb, filters), filters.status
+    if not choice.dry_run:
+        _confirm(order.verb, len(order.logs), choice.yes)
+    return await _act_on(store, order, [*order.logs], choice)
+
+
+def _is_for(verb: acting.Verb, run: RunRow) -> bool:
+    if not (fits := run.status in acting.FITS[verb]):
+        output.note(f"Run {run.id} is {run.status}, so it is not one to {verb}.")
+    return fits
+
+
+def _deed(verb: str, count: int) -> str:
+    family = ", with any descendants" if verb == "delete" and count else ""
+    return f"{verb} {output.counted(count, 'run')}{family}"
 
 
 def _in_order(order: Order, runs: list[RunRow]) -> list[str]:
@@ -134,7 +147,7 @@ def _in_order(order: Order, runs: list[RunRow]) -> list[str]:
 
 
 def _confirm(verb: str, count: int, is_sure: bool) -> None:
-    what = f"{verb} {output.counted(count, 'run')}"
+    what = _deed(verb, count)
     if not count:
         output.note(f"No run that matches is one to {verb}.")
     elif is_sure:
@@ -148,7 +161,7 @@ def _confirm(verb: str, count: int, is_sure: bool) -> None:
 async def _act_on(store: Store, order: Order, ids: list[str], choice: Choice) -> int | None:
     """What was done is told, whatever happens."""
     if choice.dry_run:
-        output.note(f"Would {order.verb} {output.counted(len(ids), 'run')}.")
+        output.note(f"Would {_deed(order.verb, len(ids))}.")
         return _report([Outcome(run_id, True, None) for run_id in ids], choice.as_json)
     outcomes: list[Outcome] = []
     try:

@@ -139,13 +139,17 @@ async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool)
         output.as_json(arrival)
     elif arrival.state == "skipped":
         output.line(f"It was accepted, and run {arrival.run_id} skipped it: {arrival.reason}")
+    elif arrival.state == "untaken":
+        output.line(f"It was accepted, but run {arrival.run_id} ended without taking it.")
+    elif arrival.state == "rewound":
+        output.line(f"A rewind has left it for the next hook of run {arrival.run_id} to judge.")
     elif arrival.run_id is not None:
         output.line(f"It was accepted for run {arrival.run_id}.")
     elif arrival.accepted:
         output.line("It was accepted, and is held for the token's next hook.")
     else:
         output.line("It has not arrived, or has expired, or its run was pruned.")
-    return BAD_NEWS if arrival.state in ("unknown", "skipped") else None
+    return BAD_NEWS if arrival.state in ("unknown", "skipped", "untaken") else None
 
 
 @click.command(short_help="Print the workers, the backlog and the stalled runs.")

@@ -136,18 +136,26 @@ def attributes_option(text: str) -> Callable[[Any], Any]:
     )
 
 
+def _only_one(context: click.Context, option: click.Parameter, given: tuple[Any, ...]) -> Any:
+    """Click would keep the last, and choose other runs than were meant."""
+    if len({*given}) > 1:
+        raise click.BadParameter("it takes one value, and was given several.")
+    return given[0] if given else None
+
+
+_filter = functools.partial(click.option, multiple=True, callback=_only_one)
+
+
 def filter_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Gives a command the filters of `tarry runs`, as its argument `filters`."""
 
-    @click.option("--status", type=click.Choice(listing.STATUSES))
-    @click.option("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
-    @click.option("--key", type=name("start key"), help="The key that it was started with.")
+    @_filter("--status", type=click.Choice(listing.STATUSES))
+    @_filter("--workflow", type=TEXT, help="Its name, with its namespace: billing/invoice.")
+    @_filter("--key", type=name("start key"), help="The key that it was started with.")
     @attributes_option("Only runs with this attribute. May be repeated.")
-    @click.option("--parent", metavar="RUN", help="Only that run's children.")
-    @click.option(
-        "--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago."
-    )
-    @click.option("--until", type=MOMENT, help="Created before then.")
+    @_filter("--parent", metavar="RUN", help="Only that run's children.")
+    @_filter("--since", type=MOMENT, help="Created from then on: a time in UTC, or as long ago.")
+    @_filter("--until", type=MOMENT, help="Created before then.")
     @functools.wraps(command)
     def gathering(**given: Any) -> Any:
         filters = Filters(**{field: given.pop(field) for field in Filters.__struct_fields__})

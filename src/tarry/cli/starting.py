@@ -181,6 +181,8 @@ def resume(
             output.line(hook.run_id)
         if arrival.state == "skipped":
             output.error(f"The run has skipped the payload: {arrival.reason}")
+        elif arrival.state == "waiting":
+            output.note("The run has yet to look at it, and will skip it if its class refuses it.")
         return BAD_NEWS if arrival.state == "skipped" else None
 
     return parameters.in_store(store, deliver)

@@ -40,6 +40,18 @@ BOUNDS = {
     "enum": lambda value, options: value in options,
     "const": operator.eq,
 }
+_IN_WORDS = {
+    "minimum": "must be at least {}",
+    "maximum": "must be at most {}",
+    "exclusiveMinimum": "must be more than {}",
+    "exclusiveMaximum": "must be less than {}",
+    **dict.fromkeys(("minLength", "minItems"), "must have a length of at least {}"),
+    **dict.fromkeys(("maxLength", "maxItems"), "must have a length of at most {}"),
+    "multipleOf": "must be a multiple of {}",
+    "pattern": "must match {}",
+    "enum": "is not one of {}",
+    "const": "must be {}",
+}
 
 
 class Rigour(IntEnum):
@@ -148,9 +160,9 @@ class Checker(NamedTuple):
         for bound in BOUNDS if self.rigour >= Rigour.EXACT else sure_bounds:
             with suppress(TypeError, ArithmeticError, re.error):  # then only the class can tell
                 if bound in schema and not BOUNDS[bound](value, schema[bound]):
-                    problem = "is not one of" if bound == "enum" else f"breaks its {bound},"
+                    problem = _IN_WORDS[bound].format(repr(schema[bound]))
                     is_tag = bound in ("enum", "const")
-                    yield Slip(path, f"{problem} {schema[bound]!r}", "tag" if is_tag else "other")
+                    yield Slip(path, problem, "tag" if is_tag else "other")
 
     def _union_slips(self, value: Any, options: list[dict[str, Any]], path: Path) -> list[Slip]:
         """Those of the member that was most likely meant."""

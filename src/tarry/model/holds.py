@@ -24,6 +24,7 @@ class Stall(Struct, omit_defaults=True):
     cause: str  # with no value or token in it, as it is logged
     seq: int | None = None  # the event at which the code diverges
     since: int = 0  # the first stall since the run last advanced; the store sets it
+    is_in_arguments: bool = False  # the workflow cannot be called with them
 
 
 class Pause(Struct, omit_defaults=True):
@@ -51,6 +52,8 @@ def between(last: Build | None, failing: Build, *, has_begun: bool) -> str:
 
 def advice(run_id: str, stall: Stall) -> str:
     cure = "Roll back or mend the code, and the run goes on by itself."
+    if stall.is_in_arguments:
+        return f"{cure} If it is the arguments that are wrong: tarry terminate {run_id}"
     if stall.seq is None:
         return cure
     return (

@@ -1,7 +1,7 @@
 """What an operator does to runs, and what really came of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Literal
 
@@ -37,6 +37,7 @@ class Order(Struct):
     force: bool = False
     outboxes: Sequence[Outbox] = ()
     only: RunStatus | None = None  # the status for which the runs were chosen
+    logs: Mapping[str, int] = {}  # the log that each run was on then, so that a retry is done once
 
 
 class Outcome(Struct):
@@ -46,9 +47,12 @@ class Outcome(Struct):
     error: str | None = None
 
 
-async def chosen(store: Store, verb: Verb, filters: Filters, limit: int | None = None) -> list[str]:
-    """The ids of the matching runs that the action is for, newest first."""
-    return [run.id async for run in finding.matching(store, filters, FITS[verb], limit=limit)]
+async def chosen(
+    store: Store, verb: Verb, filters: Filters, limit: int | None = None
+) -> dict[str, int]:
+    """The matching runs that the action is for, newest first, each with its log's number."""
+    runs = finding.matching(store, filters, FITS[verb], limit=limit)
+    return {run.id: run.log async for run in runs}
 
 
 async def on_each(store: Store, order: Order, ids: list[str]) -> AsyncIterator[Outcome]:
@@ -95,6 +99,8 @@ async def _as_chosen(store: Store, order: Order, run_id: str) -> RunRow:
     row = await reading.run(store, run_id)
     if order.only not in (None, row.status):
         raise EntityConflictError(f"Run {run_id} is no longer {order.only}, and was left alone.")
+    if order.verb == "retry" and order.logs.get(run_id, row.log) != row.log:
+        raise EntityConflictError(f"Run {run_id} has been retried since, and was left alone.")
     return row
 
 

@@ -1,23 +1,27 @@
 """What became of a payload."""
 
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Literal, TypeVar
 
 import anyio
 from msgspec import Struct
 
-from tarry.model import limits
+from tarry.model import events, limits
 from tarry.operating import workers
 from tarry.store import reading
 from tarry.store.rules.sending import FindPayload
 from tarry.store.store import Store
 
 VERDICT_SECONDS = 2.0
+T = TypeVar("T")
 
 
 class Arrival(Struct):
     accepted: bool
     run_id: str | None  # None while the payload is held
-    state: Literal["unknown", "held", "waiting", "received", "skipped"]  # waiting: for its run
+    # waiting: for its run to look at it. untaken: its run ended first. rewound: its hook is undone.
+    state: Literal["unknown", "held", "waiting", "received", "skipped", "untaken", "rewound"]
     log: int | None = None
     seq: int | None = None  # of its event
     problems: dict[str, str] = {}  # why it was skipped, by field
@@ -37,17 +41,36 @@ async def of(store: Store, token: str, resume_id: str) -> Arrival:
         return Arrival(True, found.run_id, "waiting" if found.run_id else "held")
     if event.skipped:
         return Arrival(True, found.run_id, "skipped", found.log, event.seq, event.problems or {})
-    return Arrival(True, found.run_id, "received", found.log, event.seq)
+    if event.fits is None and await _came_too_late(store, found.run_id or "", found.log, event):
+        return Arrival(True, found.run_id, "untaken", found.log, event.seq)
+    state: Literal["received", "rewound"] = "received" if event.hook_id else "rewound"
+    return Arrival(True, found.run_id, state, found.log, event.seq)
+
+
+async def _came_too_late(store: Store, run_id: str, log: int, event: events.HookReceived) -> bool:
+    """An ending moves what is left in the inbox to the log, just before itself."""
+    run = await reading.run(store, run_id)
+    if run.ended_at is None or run.log != log:
+        return False
+    return event.seq >= run.length - 1 - getattr(await reading.ending(store, run_id), "untaken", 0)
 
 
 async def verdict(store: Store, token: str, resume_id: str) -> Arrival:
     """Only the run has the payload's class, so this waits a moment if a worker can ask it."""
-    arrival, pause = await of(store, token, resume_id), 0.005
-    if arrival.state == "waiting":
-        run = await reading.run(store, arrival.run_id or "")
-        if not run.is_held and (await workers.roll(store)).able(run.workflow):
-            with anyio.move_on_after(VERDICT_SECONDS):
-                while arrival.state == "waiting":
-                    await anyio.sleep(pause := min(2 * pause, 0.25))
-                    arrival = await of(store, token, resume_id)
-    return arrival
+    look = partial(of, store, token, resume_id)
+    if (arrival := await look()).state != "waiting":
+        return arrival
+    return await for_a_moment(store, arrival.run_id or "", look, lambda it: it.state == "waiting")
+
+
+async def for_a_moment(
+    store: Store, run_id: str, look: Callable[[], Awaitable[T]], is_open: Callable[[T], bool]
+) -> T:
+    """Looks until the run has decided something, unless no worker will have it do so."""
+    run, found, pause = await reading.run(store, run_id), await look(), 0.005
+    if is_open(found) and not run.is_held and (await workers.roll(store)).able(run.workflow):
+        with anyio.move_on_after(VERDICT_SECONDS):
+            while is_open(found):
+                await anyio.sleep(pause := min(2 * pause, 0.25))
+                found = await look()
+    return found

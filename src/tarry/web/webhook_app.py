@@ -85,8 +85,8 @@ class WebhookApp:
         access_log.redact_scope(scope)
         try:
             response = await self._answer(token, scope, query, receive)
-        except _CallerLeft:
-            return
+        except _CallerLeft:  # Starlette's middleware raises if it gets no response
+            response = WebhookResponse(b"", 499)
         except _Refusal as refusal:
             response = refusal.response
         except HookNotFoundError:

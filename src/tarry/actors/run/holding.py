@@ -39,7 +39,9 @@ async def check_misfits(store: Store, run_id: str, output: Output) -> None:
 
 def _stall(error: Exception, run: RunRow, build: Build) -> Stall:
     if isinstance(error, Slip):
-        return Stall(build, error.failure, "USER_ERROR", error.outline)
+        return Stall(
+            build, error.failure, "USER_ERROR", error.outline, is_in_arguments=not error.has_begun
+        )
     cause, seq = "Its log cannot be read.", None
     if isinstance(error, ReplayDivergenceError):
         cause, seq = error.outline, error.seq

@@ -41,6 +41,10 @@ class Axis:
         ]
         self._percents = [0.0, *accumulate(widths)]
 
+    def time_in(self, lane: Lane) -> int:
+        """Without the gaps, in which the run waited to be retried or rewound."""
+        return sum(self.extent(bar).length for bar in lane.bars)
+
     def percent(self, time: int) -> float:
         time = min(max(time, self.start), self.end)
         place = min(bisect_right(self._times, time), len(self._times) - 1)

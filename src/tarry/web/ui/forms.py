@@ -34,6 +34,7 @@ class Field:
     choices: list[tuple[str, str]]  # the JSON of each, and its label
     hint: str
     description: str
+    is_secret: bool
 
     @property
     def name(self) -> str:
@@ -80,6 +81,7 @@ def _field(
         hint,
         # A class's docstring would come along with its definition, and says nothing of the field.
         "" if "enum" in declared or "properties" in declared else declared.get("description", ""),
+        only.get("format") == "password",
     )
 
 
@@ -180,7 +182,9 @@ def _value(field: Field, text: str) -> Any:
     try:
         return json_input.parse(text, keeps_digits=True)
     except UsageError as error:
-        if field.kind in ("integer", "number"):
+        if field.kind == "integer":
+            raise UsageError(f"takes a whole number such as 12, not {text!r:.40}") from None
+        if field.kind == "number":
             raise UsageError(
                 "takes a number such as 12 or -0.5, of up to 17 digits if it has a fraction, "
                 f"not {text!r:.40}"

@@ -27,8 +27,16 @@ async def _row(visit: Visit) -> RunRow:
 
 
 async def _chosen_log(visit: Visit, row: RunRow) -> RunRow:
-    number = whole_number("A log's", visit.text("log")) if visit.text("log") else row.log
-    return await history.as_of(visit.store, row, number)
+    return await history.as_of(visit.store, row, _log_number(visit, row))
+
+
+def _log_number(visit: Visit, row: RunRow) -> int:
+    return whole_number("A log's", visit.text("log")) if visit.text("log") else row.log
+
+
+def _unless_outdated(news: str, summary: runs.Summary) -> str:
+    holds = {"stored": summary.inbox, "paused": summary.pause, "unpaused": not summary.pause}
+    return news if holds.get(news, True) else ""
 
 
 async def run(visit: Visit) -> Page | Redirect:
@@ -66,7 +74,7 @@ async def run(visit: Visit) -> Page | Redirect:
         window=window,
         lanes=lanes,
         axis=Axis(lanes, began, ended),
-        done=visit.text("done"),
+        done=_unless_outdated(visit.text("done"), summary),
     )
 
 
@@ -84,18 +92,20 @@ async def state(visit: Visit) -> Page:
 
 
 async def act(verb: Verb, visit: Visit) -> Redirect:
-    run_id = (await _row(visit)).id
-    (outcome,) = await many.carry_out(visit, verb, [run_id])
+    row = await _row(visit)
+    (outcome,) = await many.carry_out(visit, verb, {row.id: _log_number(visit, row)})
     if outcome.error is not None:
         raise EntityConflictError(outcome.error)
-    place = "/runs" if verb == "delete" else f"/runs/{run_id}"
+    place = "/runs" if verb == "delete" else f"/runs/{row.id}"
     return Redirect(f"{place}?{urlencode({'done': outcome.outcome})}")
 
 
 async def rewind(visit: Visit) -> Redirect:
     row = await _row(visit)
     if visit.text("log") != str(row.log):  # such as the same form, sent twice
-        raise EntityConflictError(f"Run {row.id} has begun another log since. Look at it again.")
+        raise EntityConflictError(
+            f"Run {row.id} has begun another log since. Close this, and look at it again."
+        )
     seq, force = whole_number("An event's", visit.text("seq").strip()), visit.text("force") == "on"
     await reviving.rewind(visit.store, row, seq, force=force)
     return Redirect(f"/runs/{row.id}?done=rewound")

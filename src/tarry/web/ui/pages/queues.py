@@ -30,7 +30,10 @@ async def limit(visit: Visit) -> Page:
 
 
 async def change(visit: Visit) -> Redirect:
-    name, per = unquote(visit.text("name")), visit.text("per").strip() or None
+    name, per = unquote(visit.text("name")), visit.text("per") or None
+    if per is not None and per != per.strip():  # the spaces count only if some value has them
+        _, values = await queues.in_detail(visit.store, await queues.find_limit(visit.store, name))
+        per = per if any(each.per == per for each in values) else per.strip() or None
     typed = [visit.text(each).strip() or None for each in ("concurrency", "rate")]
     is_reset = visit.path["verb"] == "reset"
     await queues.set_limit(

@@ -10,7 +10,7 @@ from tarry.operating.acting import Order, Verb
 from tarry.operating.finding import Filters
 from tarry.store import deleting, listing
 from tarry.web.ui import throughput
-from tarry.web.ui.visit import ROWS, Page, Redirect, Visit
+from tarry.web.ui.visit import ROWS, Page, Redirect, Visit, whole_number
 
 MOST_AT_ONCE = 10_000
 _TYPED = ("status", "workflow", "key", "attr", "value", "parent", "since", "until")
@@ -18,7 +18,9 @@ _TYPED = ("status", "workflow", "key", "attr", "value", "parent", "since", "unti
 
 def _typed(visit: Visit) -> dict[str, str]:
     typed = {name: visit.text(name) if visit.text(name).strip() else "" for name in _TYPED}
-    if "=" in visit.text("id") and not typed["attr"]:
+    if "=" in visit.text("id"):
+        if typed["attr"]:
+            raise UsageError("Give one attribute: in its own fields, or in place of the run id.")
         typed["attr"] = visit.text("id")
     return typed
 
@@ -93,7 +95,8 @@ async def count(visit: Visit) -> Page:
     verb, filters = _verb(visit.text("verb")), await _filters(visit, typed := _typed(visit))
     if filters == Filters():
         raise UsageError(f"Give a filter for the runs to {verb}.")
-    ids = await acting.chosen(visit.store, verb, filters, MOST_AT_ONCE + 1)
+    logs = await acting.chosen(visit.store, verb, filters, MOST_AT_ONCE + 1)
+    ids = [f"{run_id}:{log}" for run_id, log in logs.items()]
     return Page(
         "counted.html",
         verb=verb,
@@ -108,7 +111,9 @@ async def act_on_all(visit: Visit) -> Page:
     verb, ids = _verb(visit.text("verb")), visit.text("ids").split()
     if len(ids) > MOST_AT_ONCE:
         raise UsageError(f"The page acts on {MOST_AT_ONCE:,} runs at once.")
-    outcomes = await carry_out(visit, verb, ids)
+    pairs = (each.partition(":") for each in ids)
+    logs = {run_id: whole_number("A log's", log) for run_id, _, log in pairs}
+    outcomes = await carry_out(visit, verb, logs)
     return Page(
         "acted.html",
         verb=verb,
@@ -118,8 +123,9 @@ async def act_on_all(visit: Visit) -> Page:
     )
 
 
-async def carry_out(visit: Visit, verb: Verb, ids: list[str]) -> list[acting.Outcome]:
-    order = Order(verb, visit.text("reason") or None, visit.text("force") == "on")
+async def carry_out(visit: Visit, verb: Verb, logs: dict[str, int]) -> list[acting.Outcome]:
+    ids = [*logs]
+    order = Order(verb, visit.text("reason") or None, visit.text("force") == "on", logs=logs)
     order.only = next((each for each in listing.STATUSES if each == visit.text("only")), None)
     if verb != "delete":
         return [each async for each in acting.on_each(visit.store, order, ids)]

@@ -4,9 +4,9 @@ from urllib.parse import unquote, urlencode
 
 from tarry.client.schedules import ScheduleInfo, get_schedule
 from tarry.errors import UsageError
-from tarry.model import limits
+from tarry.model import ids, limits
 from tarry.model.clock import to_datetime
-from tarry.operating import moments
+from tarry.operating import moments, starting
 from tarry.store import listing
 from tarry.store.rows import ScheduleRow
 from tarry.web.ui.visit import ROWS, Page, Redirect, Visit
@@ -30,8 +30,13 @@ async def schedule_list(visit: Visit) -> Page:
 
 async def one(visit: Visit) -> Page:
     info = await get_schedule(visit.text("id")).info()
-    started = visit.text("started")
-    return Page("schedule.html", schedule=info, done=visit.text("done"), started=started)
+    return Page(
+        "schedule.html",
+        schedule=info,
+        done=visit.text("done"),
+        started=visit.text("started"),
+        new_run_id=ids.new_id(visit.store.clock.now()),  # so that a trigger sent twice counts once
+    )
 
 
 async def act(visit: Visit) -> Redirect:
@@ -46,7 +51,8 @@ async def act(visit: Visit) -> Redirect:
             await schedule.delete()
             return Redirect("/schedules?done=schedule+delete")
         case "trigger":
-            return Redirect(f"/runs/{(await schedule.trigger()).run_id}?done=started")
+            await starting.trigger(visit.store, schedule.id, run_id := visit.text("run_id"))
+            return Redirect(f"/runs/{run_id}?done=started")
         case "backfill":
             since, until = (moments.parse(visit.text(n) or "0s") for n in ("since", "until"))
             force = visit.text("force") == "on"

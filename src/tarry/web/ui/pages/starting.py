@@ -3,7 +3,7 @@
 from tarry.model import ids
 from tarry.operating import starting, workers
 from tarry.web.ui import forms
-from tarry.web.ui.visit import NotFoundError, Page, Redirect, Visit
+from tarry.web.ui.visit import NotFoundError, Page, Redirect, RefusedFormError, Visit
 
 
 async def form(visit: Visit) -> Page:
@@ -27,4 +27,10 @@ async def start(visit: Visit) -> Redirect:
     arguments = forms.read(await starting.schema_of(store, workflow), visit.given, "arguments")
     key = visit.text("key").strip() or None
     run_id = await starting.start(store, workflow, arguments, own_id, key)
+    if run_id == own_id and (reason := await starting.take_back_if_refused(store, run_id)):
+        raise RefusedFormError(
+            f"The workflow has refused the arguments, so there is no run: {reason}",
+            {},
+            {"run_id": ids.new_id(store.clock.now())},
+        )
     return Redirect(f"/runs/{run_id}?done={'started' if run_id == own_id else 'existed'}")

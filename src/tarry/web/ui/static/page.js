@@ -35,10 +35,11 @@ function isBeingRead(node) {
 // Makes `old` look like `fresh`, in place, so that focus, selection and open details survive.
 function update(old, fresh) {
   if (!(old instanceof Element)) {
-    if (old.nodeValue !== fresh.nodeValue && !isSelected(old)) old.nodeValue = fresh.nodeValue;
-    return;
+    if (old.nodeValue === fresh.nodeValue || isSelected(old)) return;
+    old.nodeValue = fresh.nodeValue;
+    return void showValues(old.parentElement.closest(".value"));
   }
-  if (old.hasAttribute("data-keep")) return;
+  if (old.matches("[data-keep]:not(.confirm:not([open]))")) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
@@ -70,7 +71,8 @@ function updateChildren(old, fresh) {
     else old.prepend(node);
     previous = match ?? node;
   }
-  if (old.tagName === "TBODY" && !kept.size && !isBeingRead(old)) reorder(old, pairs.map(([match, node]) => match ?? node));
+  const mayMove = old.tagName === "TBODY" && !kept.size && !scrollY && !isBeingRead(old);
+  if (mayMove) reorder(old, pairs.map(([match, node]) => match ?? node));
 }
 
 function reorder(parent, nodes) {
@@ -160,18 +162,16 @@ document.addEventListener("submit", (event) => {
   else act(form, body);
 });
 
-document.addEventListener(
-  "toggle",
-  async ({ target }) => {
-    const place = target.open && target.querySelector(":scope > .on-demand");
-    if (!place) return;
-    const address = (place.address ??= new URL(place.firstElementChild.href));
-    const page = await load(address, Boolean(address.hash)).then(parse).catch(() => null);
-    const values = page?.querySelector("#values, #problem");
-    if (values) place.replaceChildren(...values.childNodes);
-  },
-  true,
-);
+async function showValues(details) {
+  const place = details?.open && details.querySelector(":scope > .on-demand");
+  if (!place || isSelected(place)) return;
+  const address = (place.address ??= new URL(place.firstElementChild.href));
+  const page = await load(address, Boolean(address.hash)).then(parse).catch(() => null);
+  const values = page?.querySelector("#values, #problem");
+  if (values) place.replaceChildren(...values.childNodes);
+}
+
+document.addEventListener("toggle", ({ target }) => showValues(target), true);
 
 document.addEventListener("keydown", ({ key }) => {
   const popUp = key === "Escape" && document.querySelector(":is(.confirm, .inline)[open]");
