@@ -305,6 +305,7 @@ async def _time_pages(long_id, run_id, title):
             f"/runs?status=failed&after={run_id}",
             "/runs?attr=team&value=red&status=failed",
             "/runs?attr=team&value=red&workflow=refund",
+            "/runs?attr=team&value=red&workflow=refund&status=completed",
             f"/runs?parent={run_id}",
             f"/runs?id={run_id[:6]}",
             "/act?verb=retry&status=failed",

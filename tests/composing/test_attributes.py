@@ -180,6 +180,27 @@ async def test_every_mix_of_filters_lists_newest_first_and_in_pages(wf, store, m
         assert waiting.ended_at is None
 
 
+@pytest.mark.parametrize("at_one_time", [1, 25])
+async def test_rare_matches_of_two_common_filters_are_all_found(
+    wf, store, monkeypatch, at_one_time
+):
+    monkeypatch.setattr(bounds, "LISTING_PAGE_RUNS", 2)
+
+    async def body() -> None: ...
+
+    flows, wanted = [wf.workflow(name=name)(body) for name in "ab"], []
+    async with tarry.connect(store) as client:
+        began = client.store.clock.now()
+        for n in range(200):
+            monkeypatch.setattr(client.store.clock, "now", lambda n=n: began + n // at_one_time)
+            is_rare = n in (0, 2, 90, 92, 94, 150)
+            labels = {"team": "red" if n % 2 or is_rare else "blue"}
+            run = await tarry.start(flows[n % 2].with_options(attributes=labels))
+            wanted += [run.run_id] * is_rare
+        found = await listed(workflow="a", attributes={"team": "red"})
+    assert sorted(info.run_id for info in found) == sorted(wanted)
+
+
 async def test_a_run_that_changes_status_during_a_listing_is_not_lost(wf, store, monkeypatch):
     monkeypatch.setattr(bounds, "LISTING_PAGE_RUNS", 1)
 

@@ -39,7 +39,7 @@ INDEX_OF = {
     "alerted": "runs_owned",
     "owned": "runs_owned",
     "expired_held": "held_expiry",
-    "runs_listed": "runs_listed",
+    **dict.fromkeys(("runs_listed", "runs_listed_with_attribute", "listed_floor"), "runs_listed"),
     **dict.fromkeys(("last_to_fail", "count_failed_since"), "runs_failed"),
     "backlog_in_manner": "work_by_manner",
     "workflows_with_status": "runs_listed",

@@ -15,6 +15,7 @@ from tarry.store.store import Store
 
 STATUSES: tuple[RunStatus, ...] = get_args(RunStatus)
 NEWEST = (2**62, "")
+_SKIPPED_PER_ROW = 8  # runs that the database passes over in the time that it takes to read one
 
 
 def prefix_range(prefix: str) -> tuple[str, str]:
@@ -42,15 +43,14 @@ async def runs(
     if limit == 0:
         return
     wanted = (attributes or {}).items()
-    page = min(bounds.LISTING_PAGE_RUNS, limit or bounds.LISTING_PAGE_RUNS)
+    indexes = await _indexes(store, statuses, workflows, key, attributes or {}, parent)
+    sizes = [min(bounds.LISTING_PAGE_RUNS, limit or bounds.LISTING_PAGE_RUNS)] * len(indexes)
+    paces = [0.0] * len(indexes)  # the time that each one's last page covered, for each row
     # Each index holds every match in the same order, so any of them can give the next page. Taking
     # turns, the one with the fewest other runs carries the search, and no statistics are needed.
-    for query, parameters in cycle(
-        await _indexes(store, statuses, workflows, key, attributes or {}, parent)
-    ):
-        rows = await store.rows(
-            RunRow, query, before=before[0], before_id=before[1], limit=page, **parameters
-        )
+    for turn, (query, parameters) in cycle(enumerate(indexes)):
+        page, began = sizes[turn], before[0]
+        rows, floor = await _page(store, query, parameters, before, page)
         for run in rows:
             before = run.created_at, run.id
             if run.created_at < since:
@@ -64,8 +64,23 @@ async def runs(
                 if limit is not None and not (limit := limit - 1):
                     return
         if len(rows) < page:
-            return
-        page = min(bounds.LISTING_PAGE_RUNS, page * 2)
+            if floor <= since:
+                return
+            before = floor, ""
+        paces[turn] = (began - before[0]) / page
+        if paces[turn] == max(paces):
+            sizes[turn] = min(bounds.LISTING_PAGE_RUNS, page * 2)
+
+
+async def _page(
+    store: Store, query: str, parameters: dict[str, Any], before: tuple[int, str], size: int
+) -> tuple[list[RunRow], int]:
+    """With the time down to which the query looks. One that skips runs must stop somewhere."""
+    where = {"before": before[0], "before_id": before[1], "limit": size, **parameters}
+    if query == "runs_listed_with_attribute":
+        stretch = {"groups": where["groups"], "before": before[0], "reach": size * _SKIPPED_PER_ROW}
+        ((where["floor"],),) = await store.read("listed_floor", **stretch)
+    return await store.rows(RunRow, query, **where), where.get("floor", 0)
 
 
 async def with_failures(
@@ -100,8 +115,10 @@ async def _indexes(
         return found
     names = await _workflows_among(store, statuses) if workflows is None else workflows
     # Every name under every status, as a run may move on before it is read.
-    groups = [(status, name) for status in statuses for name in names]
-    return [*found, ("runs_listed", {"groups": as_list(groups)})]
+    groups = {"groups": as_list([(status, name) for status in statuses for name in names])}
+    if attributes:
+        return [*found, ("runs_listed_with_attribute", groups | found[0][1])]
+    return [*found, ("runs_listed", groups)]
 
 
 async def _workflows_among(store: Store, statuses: tuple[RunStatus, ...]) -> list[str]:

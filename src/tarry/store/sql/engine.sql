@@ -225,6 +225,51 @@ SELECT r.* FROM json_array_elements(:groups) AS g, LATERAL (
 ) AS r
 ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;
 
+-- name: listed_floor.sqlite
+-- The time at which the fullest of the groups has had `reach` more runs, or else 0.
+SELECT coalesce(max((
+    SELECT created_at FROM tarry.runs
+    WHERE status = json_extract(g.value, '$[0]') AND workflow = json_extract(g.value, '$[1]')
+      AND created_at < :before
+    ORDER BY created_at DESC LIMIT 1 OFFSET :reach
+)), 0) FROM json_each(:groups) AS g;
+
+-- name: listed_floor.postgres
+SELECT coalesce(max((
+    SELECT created_at FROM tarry.runs
+    WHERE status = (g.value ->> 0) COLLATE "C" AND workflow = (g.value ->> 1) COLLATE "C"
+      AND created_at < :before
+    ORDER BY created_at DESC LIMIT 1 OFFSET :reach
+)), 0) FROM json_array_elements(:groups) AS g;
+
+-- name: runs_listed_with_attribute.sqlite
+-- Down to `floor`. Passing over a run takes two indexes, and not its row.
+SELECT r.* FROM json_each(:groups) AS g CROSS JOIN tarry.runs AS r
+WHERE r.id IN (
+    SELECT id FROM tarry.runs AS k
+    WHERE status = json_extract(g.value, '$[0]') AND workflow = json_extract(g.value, '$[1]')
+      AND created_at BETWEEN :floor AND :before AND (created_at < :before OR id < :before_id)
+      AND EXISTS (
+        SELECT 1 FROM tarry.attributes
+        WHERE key = :key AND value = :value AND created_at = k.created_at AND run_id = k.id
+      )
+    ORDER BY created_at DESC, id DESC LIMIT :limit
+)
+ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;
+
+-- name: runs_listed_with_attribute.postgres
+SELECT r.* FROM json_array_elements(:groups) AS g, LATERAL (
+    SELECT * FROM tarry.runs AS k
+    WHERE status = (g.value ->> 0) COLLATE "C" AND workflow = (g.value ->> 1) COLLATE "C"
+      AND created_at BETWEEN :floor AND :before AND (created_at < :before OR id < :before_id)
+      AND (
+        SELECT true FROM tarry.attributes
+        WHERE key = :key AND value = :value AND created_at = k.created_at AND run_id = k.id
+      )
+    ORDER BY created_at DESC, id DESC LIMIT :limit
+) AS r
+ORDER BY r.created_at DESC, r.id DESC LIMIT :limit;
+
 -- name: runs_with_attribute
 SELECT r.* FROM (
     SELECT run_id FROM tarry.attributes

@@ -12,7 +12,7 @@ from tarry.store import deleting, listing
 from tarry.web.ui import throughput
 from tarry.web.ui.visit import ROWS, Page, Redirect, Visit, whole_number
 
-MOST_AT_ONCE = 10_000
+MOST_AT_ONCE = 5_000
 _TYPED = ("status", "workflow", "key", "attr", "value", "parent", "since", "until")
 
 
