@@ -140,4 +140,25 @@ async def test_a_payload_that_its_run_never_took_is_not_called_received(cli, sto
         assert "yet to look" in (await cli("resume", "t", "{}", "--id", "late")).stderr
         await run.terminate()
     assert "accepted for run" in (await cli("hooks", "t", "--id", "early")).stdout
-    assert "ended without taking it" in (await cli("hooks", "t", "--id", "late", code=1)).stdout
+    assert "never took it" in (await cli("hooks", "t", "--id", "late", code=1)).stdout
+
+
+@pytest.mark.parametrize("disposes", [True, False])
+async def test_nor_is_one_that_it_logged_and_left(wf, local, disposes):
+    @wf.workflow
+    async def flow() -> None:
+        hook = Note.wait("t")
+        async with Note.wait("go") as go:
+            await go
+        await hook
+        if disposes:
+            hook.dispose()
+
+    async with tarry.Worker(wf, local.store):
+        run = await tarry.start(flow)
+        for token, resume_id in ("t", "a"), ("t", "b"), ("t", "c"), ("go", "d"):
+            await Note().resume(token, resume_id, wait=20)
+        await result(run)
+    for token, resume_id, code in ("t", "a", 0), ("t", "b", 1), ("t", "c", 1), ("go", "d", 0):
+        said = await local("hooks", token, "--id", resume_id, code=code)
+        assert ("never took it" in said.stdout) == bool(code)

@@ -2,6 +2,9 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
+
+import anyio
 
 import tarry
 from tests.simulation import workflows
@@ -19,8 +22,12 @@ _STEPS += (
 _LEAVES = (
     *("step", "step", "step", "sleep", "create", "await", "await", "dispose", "close"),
     *("child", "stray_child", "attribute", "resume", "fragile", "continue"),
+    *("closure", "keyed_child", "state", "chunk", "patched"),
 )
-_BRANCHES = ("sequence", "gather", "group", "race", "timeout", "background", "guarded")
+_BRANCHES = (
+    *("sequence", "gather", "group", "race", "timeout", "background", "guarded"),
+    *("anyio_group", "anyio_scope"),
+)
 _REFUSALS = (tarry.HookConflictError, tarry.HookDisposedError, tarry.HookNotFoundError)
 
 
@@ -32,11 +39,16 @@ def random_move(random, depth):
     return [name, random.choice((0.001, 0.05, 0.3)), random.choice(_STEPS), inner]
 
 
+async def _write(label, seconds):
+    await tarry.get_writable().write([label, tarry.get_step_metadata().step_id])
+    await workflows.work.function(label, seconds)
+
+
 class _Performance:
     def __init__(self, token, moves, generation):
         self.token, self.moves, self.generation = token, moves, generation
         self.hook = Note.wait(token=token)
-        self.seen = []
+        self.seen = [None]  # first, the latest state
         self.tasks = []
 
     async def make(self, move, place):
@@ -60,6 +72,14 @@ class _Performance:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(first())
                     group.create_task(second())
+            case "anyio_group":
+                async with anyio.create_task_group() as group:
+                    group.start_soon(first)
+                    group.start_soon(second)
+            case "anyio_scope":
+                with anyio.move_on_after(seconds):
+                    await first()
+                await second()
             case "race":
                 tasks = [asyncio.create_task(first()), asyncio.create_task(second())]
                 for loser in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[1]:
@@ -82,6 +102,20 @@ class _Performance:
             case "step":
                 with suppress(tarry.FatalError):
                     await workflows.step_named(step)(label, seconds)
+            case "closure":
+                call = partial(workflows.work.function, label, seconds)
+                await tarry.run_step("closure", call, key=label, max_retries=None)
+            case "keyed_child":
+                flow = workflows.nap.with_options(key=f"{self.token} {seconds}", reuse="ended")
+                self.seen.append((await tarry.start(flow, "keyed", seconds)).run_id)
+            case "state":
+                tarry.set_state(label)
+                self.seen[0] = label
+            case "chunk":
+                write = partial(_write, label, seconds)
+                await tarry.run_step("chunk", write, key=label, max_retries=None)
+            case "patched":
+                self.seen.append(tarry.patched(step))
             case "sleep":
                 await tarry.sleep(seconds)
             case "create":
@@ -149,8 +183,19 @@ async def improvisation(stage):
         outcome = await stage.outcome_despite_pauses(run)
         is_mended = not isinstance(outcome, tarry.WorkflowRunFailedError)
         stage.expect(is_mended, "a retry goes past the failure", outcome)
+        if isinstance(outcome, list) and outcome[0] is not None:
+            state = await stage.insist(run.state)
+            stage.expect(state == outcome[0], "the state is the last that was set", state, outcome)
+        chunks = [tuple(each) for each in await stage.insist(lambda: run.readable().whole())]
+        stage.expect(len({*chunks}) == len(chunks), "a step's chunks are there once", chunks)
 
-    sending = stage.each(3, lambda n: stage.send(f"note {n}", wait=0.3), within=1.5)
+    async def send(number):
+        if random.random() < 0.3:  # it goes back to the token unless it is taken
+            await stage.insist(Note(f"post {number}").post, stage.token, f"post {number}")
+        else:
+            await stage.send(f"note {number}", wait=0.3)
+
+    sending = stage.each(3, send, within=1.5)
     await asyncio.gather(interfere_and_wait(), sending)
 
 

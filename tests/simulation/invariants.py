@@ -19,7 +19,8 @@ _START_LAG = SECOND // 2  # from a permit to its step's first line, when no faul
 
 def step_labels(log):
     starts = (e for e in log if isinstance(e, _CALLS) and e.arguments is not None)
-    return {event.op: decoding.decode_leniently(event.arguments)["label"] for event in starts}
+    calls = {event.op: decoding.decode_leniently(event.arguments) for event in starts}
+    return {op: call.get("key") or call["label"] for op, call in calls.items()}
 
 
 def check_claims(ledger):

@@ -140,7 +140,7 @@ async def _show_arrival(store: Store, token: str, resume_id: str, as_json: bool)
     elif arrival.state == "skipped":
         output.line(f"It was accepted, and run {arrival.run_id} skipped it: {arrival.reason}")
     elif arrival.state == "untaken":
-        output.line(f"It was accepted, but run {arrival.run_id} ended without taking it.")
+        output.line(f"It was accepted, but run {arrival.run_id} never took it.")
     elif arrival.state == "rewound":
         output.line(f"A rewind has left it for the next hook of run {arrival.run_id} to judge.")
     elif arrival.run_id is not None:

@@ -21,7 +21,7 @@ _WAITS = {
     "cancel": "its cancellation to finish, since {since}",
     "hook": "a payload for the token {subject}, since {since}",
     "step": "the step {subject}, since {since}",
-    "cut_off": "another attempt of the step {subject}, whose worker has gone",
+    "cut_off": "a worker to retry or fail the step {subject}, whose worker has gone",
     "retry": "another attempt of the step {subject}, at {until}",
     "run": "the run {subject}, since {since}",
     "timer": "a timer, due {until}",

@@ -1,5 +1,6 @@
 """What became of a payload."""
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Literal, TypeVar
@@ -10,6 +11,7 @@ from msgspec import Struct
 from tarry.model import events, limits
 from tarry.operating import workers
 from tarry.store import reading
+from tarry.store.rows import RunRow
 from tarry.store.rules.sending import FindPayload
 from tarry.store.store import Store
 
@@ -20,7 +22,7 @@ T = TypeVar("T")
 class Arrival(Struct):
     accepted: bool
     run_id: str | None  # None while the payload is held
-    # waiting: for its run to look at it. untaken: its run ended first. rewound: its hook is undone.
+    # waiting: for its run to look. untaken: its hook ended first. rewound: its hook is undone.
     state: Literal["unknown", "held", "waiting", "received", "skipped", "untaken", "rewound"]
     log: int | None = None
     seq: int | None = None  # of its event
@@ -33,6 +35,15 @@ class Arrival(Struct):
 
 
 async def of(store: Store, token: str, resume_id: str) -> Arrival:
+    arrival = await _as_logged(store, token, resume_id)
+    if arrival.state == "received":
+        run = await reading.run(store, arrival.run_id or "")
+        if run.log == arrival.log and arrival.seq in await _left_behind(store, run):
+            arrival.state = "untaken"
+    return arrival
+
+
+async def _as_logged(store: Store, token: str, resume_id: str) -> Arrival:
     names = limits.check_name("token", token), limits.check_name("resume id", resume_id)
     found = await store.call(FindPayload(*names))
     if found is None:
@@ -41,23 +52,39 @@ async def of(store: Store, token: str, resume_id: str) -> Arrival:
         return Arrival(True, found.run_id, "waiting" if found.run_id else "held")
     if event.skipped:
         return Arrival(True, found.run_id, "skipped", found.log, event.seq, event.problems or {})
-    if event.fits is None and await _came_too_late(store, found.run_id or "", found.log, event):
-        return Arrival(True, found.run_id, "untaken", found.log, event.seq)
     state: Literal["received", "rewound"] = "received" if event.hook_id else "rewound"
     return Arrival(True, found.run_id, state, found.log, event.seq)
 
 
-async def _came_too_late(store: Store, run_id: str, log: int, event: events.HookReceived) -> bool:
-    """An ending moves what is left in the inbox to the log, just before itself."""
-    run = await reading.run(store, run_id)
-    if run.ended_at is None or run.log != log:
-        return False
-    return event.seq >= run.length - 1 - getattr(await reading.ending(store, run_id), "untaken", 0)
+async def _left_behind(store: Store, run: RunRow) -> set[int]:
+    """The payloads that the log shows were never taken. It has only counts, but a hook's payloads
+    are taken in order. An ending's count does not say which of several hooks it is for."""
+    live: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    left: set[int] = set()
+    async for page in reading.log(store, run):
+        for event in page:
+            match event:
+                case events.HookReceived(skipped=False):
+                    live[event.hook_id][event.resume_id] = event.seq
+                case events.HookReturned():
+                    for resume_id in event.resume_ids:
+                        live[event.hook_id].pop(resume_id, None)
+                case events.HookDisposed():
+                    left.update(_last(live.pop(event.hook_id, {}), event.untaken))
+                case events.RunEnded():
+                    spare = sum(map(len, live.values())) - (event.untaken - len(left))
+                    for payloads in live.values():
+                        left.update(_last(payloads, len(payloads) - spare))
+    return left
+
+
+def _last(payloads: dict[str, int], count: int) -> list[int]:
+    return [*payloads.values()][-count:] if count > 0 else []
 
 
 async def verdict(store: Store, token: str, resume_id: str) -> Arrival:
     """Only the run has the payload's class, so this waits a moment if a worker can ask it."""
-    look = partial(of, store, token, resume_id)
+    look = partial(_as_logged, store, token, resume_id)
     if (arrival := await look()).state != "waiting":
         return arrival
     return await for_a_moment(store, arrival.run_id or "", look, lambda it: it.state == "waiting")
