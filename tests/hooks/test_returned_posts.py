@@ -282,3 +282,36 @@ async def test_an_expired_post_no_longer_counts_towards_the_limit(
         with pytest.raises(tarry.LimitError):
             await post(5)
         assert await drain() == [0, 3, 4]
+
+
+async def test_a_failed_runs_backlog_is_recovered_after_its_successor_is_cancelled(wf, store):
+    done, outages = [], ["down"]
+
+    @wf.step(max_retries=0)
+    async def charge(number: int) -> None:
+        if outages:
+            raise ConnectionError(outages.pop())
+        done.append(number)
+
+    @wf.workflow
+    async def account(rounds: int) -> None:
+        async with Job.wait("t") as hook:
+            for _ in range(rounds):
+                await charge((await hook).number)
+            await Note.wait("never")
+
+    async with tarry.connect(store):
+        first = await Job(0).post("t", start=account.bind(5))
+        await post(1, 2)
+    async with tarry.Worker(wf, store):
+        await failure(first)
+        second = await Job(3).post("t", start=account.bind(1))
+        await post(4)
+        await until(lambda: done == [3])
+        with pytest.raises(tarry.EntityConflictError, match="cancel that run"):
+            await first.retry()
+        await second.cancel()
+        await cancellation(second)
+        await first.retry()
+        await until(lambda: len(done) == 5)
+    assert done == [3, 0, 1, 2, 4]

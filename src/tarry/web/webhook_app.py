@@ -41,7 +41,7 @@ _LOST_TO_UPGRADE = WebhookResponse(
 )
 _NOT_FOUND = WebhookResponse("There is no such webhook.\n", 404)
 _TOO_SLOW = WebhookResponse("The body took too long to arrive.\n", 408)
-_KEY_REUSED = WebhookResponse("That Idempotency-Key was used for another request.\n", 409)
+_KEY_REUSED = WebhookResponse("That Idempotency-Key was used for another message.\n", 409)
 _FULL = WebhookResponse("The workflow cannot take more requests now.\n", 429, _RETRY)
 _NO_REPLY = WebhookResponse("The request was stored, and will get no reply.\n", 502)
 _UNAVAILABLE = WebhookResponse("The store cannot be reached.\n", 503, _RETRY)
@@ -93,6 +93,7 @@ class WebhookApp:
             self._targets.pop(token, None)
             response = _NOT_FOUND
         except HookResumeConflictError:
+            logs.warn("webhook_key_reused", token_hash=short_hash(token))
             response = _KEY_REUSED
         except LimitError:
             response = _FULL

@@ -56,7 +56,10 @@ def free_tokens(tx: Tx, run: RunRow, tokens: list[str]) -> dict[str, TokenRow]:
     rows = {token: tx.get(TokenRow, token) or TokenRow(token) for token in tokens}
     for row in rows.values():
         if (owner := claims.holder(tx, row)) not in (None, run.id):
-            raise EntityConflictError(f"A token of run {run.id} has a new owner, run {owner}.")
+            raise EntityConflictError(
+                f"A token of run {run.id} has a new owner, run {owner}. To give it back, "
+                "cancel that run or let it end, and then try again."
+            )
     return {token: tx.add(token, row) for token, row in rows.items()}
 
 
