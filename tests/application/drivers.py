@@ -37,7 +37,7 @@ def _options(autocommit):
 def _sqlite3(url, autocommit):
     level = None if autocommit else "DEFERRED"
     with (
-        closing(sqlite3.connect(path_of(url), 20, isolation_level=level)) as connection,
+        closing(sqlite3.connect(path_of(url), timeout=20, isolation_level=level)) as connection,
         connection,
     ):
         connection.row_factory = lambda cursor, row: {"row": row}
@@ -165,7 +165,9 @@ async def sql(url, text):
     if is_sqlite(url):
 
         def run():
-            with closing(sqlite3.connect(path_of(url), 20, isolation_level=None)) as connection:
+            with closing(
+                sqlite3.connect(path_of(url), timeout=20, isolation_level=None)
+            ) as connection:
                 return connection.execute(text.replace("tarry.", "tarry_")).fetchall()
 
         return await asyncio.to_thread(run)
