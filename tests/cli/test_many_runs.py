@@ -148,7 +148,7 @@ async def test_nor_is_one_that_it_logged_and_left(wf, local, disposes):
     @wf.workflow
     async def flow() -> None:
         hook = Note.wait("t")
-        async with Note.wait("go") as go:
+        async with Note.wait("go") as go, Note.wait("deaf"):
             await go
         await hook
         if disposes:
@@ -156,7 +156,7 @@ async def test_nor_is_one_that_it_logged_and_left(wf, local, disposes):
 
     async with tarry.Worker(wf, local.store):
         run = await tarry.start(flow)
-        for token, resume_id in ("t", "a"), ("t", "b"), ("t", "c"), ("go", "d"):
+        for token, resume_id in ("t", "a"), ("t", "b"), ("t", "c"), ("deaf", "e"), ("go", "d"):
             await Note().resume(token, resume_id, wait=20)
         await result(run)
     for token, resume_id, code in ("t", "a", 0), ("t", "b", 1), ("t", "c", 1), ("go", "d", 0):

@@ -72,7 +72,7 @@ async def _left_behind(store: Store, run: RunRow) -> set[int]:
                 case events.HookDisposed():
                     left.update(_last(live.pop(event.hook_id, {}), event.untaken))
                 case events.RunEnded():
-                    spare = sum(map(len, live.values())) - (event.untaken - len(left))
+                    spare = sum(map(len, live.values())) - event.untaken
                     for payloads in live.values():
                         left.update(_last(payloads, len(payloads) - spare))
     return left

@@ -66,9 +66,8 @@ async def take_back_if_refused(store: Store, run_id: str) -> str | None:
     if stall is None or not stall.is_in_arguments:
         return None
     await get_run(run_id).terminate()
-    if (
-        await reading.run(store, run_id)
-    ).length > run.length + 1:  # another build took it meanwhile
+    ended = await reading.run(store, run_id)
+    if ended.length > run.length + 1:  # another build took it meanwhile
         return None
     await deleting.delete(store, run_id, [])  # which frees its key
     return str(display_failure(stall.failure, brief=True)["message"])

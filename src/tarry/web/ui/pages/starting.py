@@ -27,7 +27,8 @@ async def start(visit: Visit) -> Redirect:
     arguments = forms.read(await starting.schema_of(store, workflow), visit.given, "arguments")
     key = visit.text("key").strip() or None
     run_id = await starting.start(store, workflow, arguments, own_id, key)
-    if run_id == own_id and (reason := await starting.take_back_if_refused(store, run_id)):
+    reason = await starting.take_back_if_refused(store, run_id) if run_id == own_id else None
+    if reason is not None:
         raise RefusedFormError(
             f"The workflow has refused the arguments, so there is no run: {reason}",
             {},
