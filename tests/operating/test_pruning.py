@@ -9,6 +9,7 @@ from tarry.store import pruning
 from tests.support.databases import TABLES, query
 from tests.support.waiting import result, until_logged
 
+OF_NO_RUN = {"workers", "counters", "shapes", "workflows", "signatures"}  # tables
 wf = tarry.Workflows()
 
 
@@ -76,13 +77,7 @@ async def test_a_pruned_run_leaves_no_row_and_frees_its_key(store):
         await result(run)
         assert len(await tables_with_rows(store)) >= 12
         assert await prune(worker) == (2, 0)
-        assert await tables_with_rows(store) == {
-            "workers",
-            "counters",
-            "shapes",
-            "workflows",
-            "signatures",
-        }
+        assert await tables_with_rows(store) == OF_NO_RUN
         assert await tarry.start(keyed, "t") != run
 
 
@@ -92,13 +87,7 @@ async def test_one_id_posted_to_two_tokens_of_a_run_is_forgotten_for_both(store)
             await Go().post(token, "same")
         await result(await tarry.start(two_tokens))
         assert await prune(worker) == (1, 0)
-        assert await tables_with_rows(store) == {
-            "workers",
-            "counters",
-            "shapes",
-            "workflows",
-            "signatures",
-        }
+        assert await tables_with_rows(store) == OF_NO_RUN
 
 
 async def test_age_counts_from_a_runs_end(store):

@@ -1,7 +1,6 @@
 """`tarry.Worker`: a client that also runs workflows."""
 
 import asyncio
-import os
 from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from tarry.runtime.definitions import Workflows, as_list, by_name
 from tarry.runtime.loop import internals
 from tarry.store import formats, reading
 from tarry.store.backend import Backend
-from tarry.store.locations import Location, other_outboxes
+from tarry.store.locations import Location, one_or_several, other_outboxes
 from tarry.store.secrecy.keys import Given
 from tarry.worker import builds, collector, forks
 from tarry.worker.catalog import Catalog
@@ -77,9 +76,7 @@ class Worker(Client):
             if prune_after is None
             else durations.length_in_seconds("prune_after", prune_after),
         )
-        self.outbox_locations = (
-            [outboxes] if isinstance(outboxes, str | os.PathLike) else [*outboxes]
-        )
+        self.outbox_locations = one_or_several(outboxes)
         self._queues: list[str] | None = _as_queues(queues)
         self._exit = AsyncExitStack()
 

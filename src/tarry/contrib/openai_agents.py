@@ -302,7 +302,7 @@ class _Model(agents.Model):
             return await self._model.get_response(*args, **kwargs)
 
         async def step() -> dict[str, Any]:
-            response = await self._respond(args, kwargs, bool(self._run.guarded))
+            response = await self._respond(args, kwargs)
             return {
                 each.name: getattr(response, each.name) for each in fields(response) if each.init
             } | {
@@ -315,8 +315,8 @@ class _Model(agents.Model):
         kept["output"] = Response.model_construct(output=kept["output"]).output
         return agents.ModelResponse(**kept | {"usage": deserialize_usage(kept["usage"])})
 
-    async def _respond(self, args: Any, kwargs: Any, is_guarded: bool) -> agents.ModelResponse:
-        if not (settings := self._run.settings).stream or is_guarded:
+    async def _respond(self, args: Any, kwargs: Any) -> agents.ModelResponse:
+        if not (settings := self._run.settings).stream or self._run.guarded:
             return await self._model.get_response(*args, **kwargs)
         usual = kwargs.get("model_settings")  # a plain request would have its usage told
         counting = {"model_settings": agents.ModelSettings(include_usage=True).resolve(usual)}

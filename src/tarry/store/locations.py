@@ -84,3 +84,7 @@ def _sqlite_path(what: str, text: str, scheme: str | None) -> Path:
     if text in ("", ":memory:") or "\0" in text:
         raise StoreError(f"The {what} must be a file, so that it outlives the process. {forms}")
     return Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def one_or_several(given: Location | Iterable[Location]) -> list[Location]:
+    return [given] if isinstance(given, str | os.PathLike) else [*given]

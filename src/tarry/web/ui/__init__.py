@@ -1,6 +1,5 @@
 """The operator's page. It uses the tarry client that is open."""
 
-import os
 import secrets
 from collections.abc import Callable, Iterable
 
@@ -8,7 +7,7 @@ from starlette.types import ASGIApp
 
 from tarry.client import connection
 from tarry.errors import UsageError
-from tarry.store.locations import Location
+from tarry.store.locations import Location, one_or_several
 from tarry.web import server
 from tarry.web.ui.guard import BehindSecret, Guard, host_name
 from tarry.web.ui.routes import Settings, router
@@ -30,8 +29,7 @@ def app(
 
 
 def _router(read_only: bool, outboxes: Iterable[Location]) -> ASGIApp:
-    is_one = isinstance(outboxes, str | os.PathLike)
-    return router(Settings(read_only, [outboxes] if is_one else [*outboxes]))  # type: ignore[list-item]
+    return router(Settings(read_only, one_or_several(outboxes)))
 
 
 def _names(hosts: Iterable[str]) -> set[str]:
